@@ -58,7 +58,7 @@ class Diagnostics:
 
     Attributes:
         backend: `"native"`, `"inductor"` or `"eager"`.
-        num_gradients: Gradient evaluations of all chains, warm-up included.
+        num_gradients: Evaluations of the density by all chains, warm-up included.
         num_warmup_gradients: Those spent before the first draw.
         num_divergences: Divergent transitions after warm-up.
         min_ess: The smallest bulk effective sample size of any identified quantity.

@@ -46,7 +46,8 @@ class NativePotential(Potential):
     def evaluator(self) -> Evaluator:
         memory = self._borrow()
         raise_error = functools.partial(self._raise_guard, memory)
-        return Evaluator(self._library.address("evaluate"), memory.address, raise_error, memory)
+        evaluate, report = map(self._library.address, ("evaluate", "report"))
+        return Evaluator(evaluate, report, memory.address, raise_error, memory)
 
     def _values_and_reports(self, points: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         points, memory = np.ascontiguousarray(points, dtype=np.float64), self._borrow()

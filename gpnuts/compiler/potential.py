@@ -27,12 +27,14 @@ class Evaluator:
 
     Attributes:
         address: A function of type `SIGNATURE`.
-        context: Its first argument.
+        value_address: Another, which may leave the gradient out.
+        context: Their first argument.
         raise_error: Raises the reason for a status other than 0.
-        memory: Keeps alive what the two addresses point to.
+        memory: Keeps alive what the addresses point to.
     """
 
     address: int
+    value_address: int
     context: int
     raise_error: Callable[[], None]
     memory: object
@@ -121,9 +123,8 @@ class Potential:
             raise errors.pop()
 
         callback = SIGNATURE(evaluate)
-        return Evaluator(
-            ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, raise_error, callback
-        )
+        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        return Evaluator(address, address, 0, raise_error, callback)
 
     @cached_property
     def graph(self) -> torch.fx.GraphModule:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpnuts.nuts import kernel
+from gpnuts.nuts.jumps import NO_JUMPS, Jumps
 from gpnuts.nuts.metric import Metric
 
 POINTS_PER_TRAJECTORY = 4  # Their gradients are paid for already, and they sharpen the metric.
@@ -21,7 +22,7 @@ class Target(Protocol):
         """Return the value, +inf where it is not finite, and the gradient."""
 
     def evaluator(self) -> Any:
-        """Return the same as a C function, with `address`, `context` and `raise_error()`."""
+        """Return the same as a C function, like a `gpnuts.compiler.Evaluator`."""
 
 
 class Monitor:
@@ -36,11 +37,11 @@ class Monitor:
     @property
     def transitions(self) -> int:
         """How many transitions the chain has made."""
-        return int(self.cells[0])
+        return int(self.cells[kernel.TRANSITIONS])
 
     def stop(self) -> None:
         """Make the chain raise `CancelledError` after its next gradient."""
-        self.cells[1] = 1
+        self.cells[kernel.STOP] = 1
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Monitor, ()
@@ -54,6 +55,7 @@ class Chain:
     step_size: float
     metric: Metric
     rng: np.random.Generator
+    jumps: Jumps = NO_JUMPS
     num_gradients: int = 0
 
 
@@ -64,11 +66,13 @@ class Draws(NamedTuple):
         positions: `[draws, dim]`.
         stats: Each `[draws]`, under ArviZ's names.
         visited: Positions and gradients from along the latest trajectories, `[count, 2, dim]`.
+        travel: Each coordinate's mean squared change in a transition, jumps left out, `[dim]`.
     """
 
     positions: np.ndarray
     stats: dict[str, np.ndarray]
     visited: np.ndarray
+    travel: np.ndarray
 
 
 class Runner:
@@ -77,29 +81,39 @@ class Runner:
     def __init__(self, chain: Chain, target: Target, monitor: Monitor) -> None:
         self.chain, self._evaluator, self._monitor = chain, target.evaluator(), monitor
 
-    def run(self, num_draws: int, max_depth: int, target_accept: float | None = None) -> Draws:
-        """Advance the chain, and tune its step size towards `target_accept` if that is given."""
+    def run(
+        self, num_draws: int, max_depth: int, target_accept: float | None = None, power: float = 1.0
+    ) -> Draws:
+        """Advance the chain, and tune its step size towards `target_accept` if that is given.
+
+        With a `power` other than 1, the chain samples that power of the density.
+        """
         chain, dim = self.chain, len(self.chain.position)
         blocks, numbers = np.empty((max_depth + 1, 3, 5, dim)), np.empty((max_depth + 1, 3))
         blocks[0, kernel.CANDIDATE, kernel.POSITION] = chain.position
-        positions = np.empty((num_draws, dim))
+        positions, travel = np.empty((num_draws, dim)), np.zeros(dim)
         visited = np.empty((min(num_draws, MAX_TRAJECTORIES), POINTS_PER_TRAJECTORY, 2, dim))
         table = np.empty((num_draws, len(kernel.STATISTICS)))
+        evaluator, attempts = self._evaluator, chain.jumps.attempts
+        addresses = evaluator.address, evaluator.value_address, evaluator.context
         step_size = kernel.compiled_run()(
-            (self._evaluator.address, self._evaluator.context, self._monitor.cells),
+            (*addresses, self._monitor.cells, float(power)),
             tuple(np.array(part, order="C") for part in chain.metric),
+            tuple(np.array(part, order="C") for part in chain.jumps),
+            attempts,
             float(chain.step_size),
             float(target_accept or 0),
             chain.rng,
             blocks,
             numbers,
             positions,
+            travel,
             visited,
             table,
         )
         if math.isnan(step_size):
             if not self._monitor.cells[kernel.STOP]:
-                self._evaluator.raise_error()
+                evaluator.raise_error()
             raise CancelledError
 
         stats = dict(zip(kernel.STATISTICS, table.T, strict=True))
@@ -107,4 +121,5 @@ class Runner:
             stats[name] = stats[name].astype(kind)
         chain.position, chain.step_size = positions[-1].copy(), step_size
         chain.num_gradients += 1 + int(stats["n_steps"].sum())
-        return Draws(positions, stats, visited.reshape(-1, 2, dim))
+        chain.num_gradients += num_draws * (attempts + 1) if attempts else 0
+        return Draws(positions, stats, visited.reshape(-1, 2, dim), travel / num_draws)

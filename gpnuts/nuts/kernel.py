@@ -1,4 +1,4 @@
-"""The machine code: leapfrog, tree and dual averaging, with no GIL and no allocation.
+"""The machine code: leapfrog, tree, jumps and dual averaging, with no GIL and no allocation.
 
 The dynamics run in whitened coordinates, where the momentum is standard normal. All compiled
 functions share this file because Numba's disk cache watches only the file of its entry point.
@@ -88,17 +88,26 @@ def stretch(vector: ndarray, metric: tuple) -> None:
 
 
 @helper
-def evaluate(potential: tuple, metric: tuple, point: ndarray, numbers: ndarray) -> bool:
-    """Fill in the value and gradients at a point's position; return whether that worked."""
-    function, context, monitor = potential
+def evaluate_value(function: int, potential: tuple, point: ndarray, numbers: ndarray) -> bool:
+    """Call one of the potential's functions at a point's position; return whether that worked."""
+    _, _, context, monitor, power = potential
     position, gradient = point[POSITION], point[GRADIENT]
     status: int = call(  # type: ignore[call-arg]  # Numba supplies the first argument.
         function, context, position.ctypes.data, gradient.ctypes.data, numbers.ctypes.data
     )
-    for i in range(len(position)):
-        point[WHITE_GRADIENT, i] = metric[0][i] * gradient[i]
-    stretch(point[WHITE_GRADIENT], metric)
+    numbers[VALUE] *= power
     return status == 0 and monitor[STOP] == 0
+
+
+@helper
+def evaluate(potential: tuple, metric: tuple, point: ndarray, numbers: ndarray) -> bool:
+    """Fill in the value and gradients at a point's position; return whether that worked."""
+    function, _, _, _, power = potential
+    worked = evaluate_value(function, potential, point, numbers)
+    for i in range(point.shape[1]):
+        point[WHITE_GRADIENT, i] = power * metric[0][i] * point[GRADIENT, i]
+    stretch(point[WHITE_GRADIENT], metric)
+    return worked
 
 
 @helper
@@ -222,29 +231,91 @@ def transition(
     return True
 
 
+@helper
+def proposal_density(jumps: tuple, slow: ndarray) -> float:
+    """Return the density of a jump's proposal in its leading coordinates, up to a constant."""
+    _, _, centres, widths = jumps
+    total = 0.0
+    for centre in range(len(centres)):
+        squares, volume = 0.0, 1.0
+        for k in range(len(slow)):
+            gap = (slow[k] - centres[centre, k]) / widths[centre, k]
+            squares += gap * gap
+            volume *= widths[centre, k]
+        total += math.exp(-0.5 * squares) / volume
+    return total
+
+
+@helper
+def jump(
+    potential: tuple,
+    metric: tuple,
+    jumps: tuple,
+    attempts: int,
+    rng: Generator,
+    blocks: ndarray,
+    numbers: ndarray,
+) -> bool:
+    """Try to move the candidate of block 0 by the fields of a `Jumps`; return whether that worked.
+
+    Each attempt is an independence Metropolis-Hastings step in the slow coordinates.
+    """
+    readers, movers, centres, widths = jumps
+    # Half the time only the slowest few jump, which is accepted more often.
+    size = min(len(readers), 1 + int(rng.random() * 2 * len(readers)))
+    position, trial = blocks[0, CANDIDATE, POSITION], blocks[1, CANDIDATE]
+    here, there = blocks[1, FIRST, POSITION, :size], blocks[1, LAST, POSITION, :size]
+    for k in range(size):
+        here[k] = dot(readers[k], position)
+    density = proposal_density(jumps, here)
+    for _ in range(attempts):
+        copy(blocks[0, CANDIDATE], trial)
+        centre = int(rng.random() * len(centres))
+        for k in range(size):
+            there[k] = centres[centre, k] + widths[centre, k] * rng.standard_normal()
+            add(trial[POSITION], there[k] - here[k], movers[k])
+        if not evaluate_value(potential[1], potential, trial, numbers[1]):
+            return False
+        gain = numbers[0, VALUE] - numbers[1, VALUE]
+        new_density = proposal_density(jumps, there)
+        if math.isfinite(gain) and rng.random() * new_density < math.exp(gain) * density:
+            copy(trial, blocks[0, CANDIDATE])
+            numbers[0, VALUE], density = numbers[1, VALUE], new_density
+            for k in range(size):
+                here[k] = there[k]
+    return evaluate(potential, metric, blocks[0, CANDIDATE], numbers[0])
+
+
 def run(
     potential: tuple,
     metric: tuple,
+    jumps: tuple,
+    attempts: int,
     step_size: float,
     target_accept: float,
     rng: Generator,
     blocks: ndarray,
     numbers: ndarray,
     positions: ndarray,
+    travel: ndarray,
     visited: ndarray,
     statistics: ndarray,
 ) -> float:
     """Make one transition for each row of `positions`, from the candidate of block 0.
 
     Args:
-        potential: The addresses of the C function and of its context, and a monitor's cells.
+        potential: The addresses of the C function, of its twin that may leave the gradient out,
+            and of their context; a monitor's cells; and the power of the density to sample.
         metric: The fields of a `Metric`.
+        jumps: The fields of a `Jumps`.
+        attempts: How many jumps to try before each transition.
         step_size: The first step size.
         target_accept: What dual averaging aims for; 0 keeps the step size.
         rng: The chain's random numbers.
         blocks: Workspace `[max depth + 1, 3, 5, dim]`.
         numbers: Workspace `[max depth + 1, 3]`.
         positions: Receives the draws, `[draws, dim]`.
+        travel: Sums each coordinate's squared change in a transition, `[dim]`.
         visited: Receives positions and gradients along the latest trajectories,
             `[trajectories, points, 2, dim]`.
         statistics: Receives `STATISTICS`, `[draws, 7]`.
@@ -257,13 +328,17 @@ def run(
     centre = log_step = average = math.log(step_size)
     shortfall = count = 0.0
     for draw in range(len(positions)):
+        if attempts and not jump(potential, metric, jumps, attempts, rng, blocks, numbers):
+            return math.nan
         step = math.exp(log_step) * (1.0 + STEP_JITTER * (2.0 * rng.random() - 1.0))
         trail = visited[draw % len(visited)]
+        copy(blocks[0, CANDIDATE], positions[draw : draw + 1])
         if not transition(potential, metric, step, rng, blocks, numbers, trail, statistics[draw]):
             return math.nan
-        for i in range(positions.shape[1]):
-            positions[draw, i] = blocks[0, CANDIDATE, POSITION, i]
-        potential[2][TRANSITIONS] += 1
+        for i, value in enumerate(blocks[0, CANDIDATE, POSITION]):
+            travel[i] += (value - positions[draw, i]) * (value - positions[draw, i])
+            positions[draw, i] = value
+        potential[3][TRANSITIONS] += 1
         if target_accept == 0.0:
             continue
         acceptance = statistics[draw, ACCEPTANCE_RATE]
@@ -282,12 +357,14 @@ def compiled_run() -> Callable[..., float]:
     """Return `run` as machine code, from Numba's disk cache where that can be used."""
     vector, matrix, hypercube = (types.Array(types.float64, rank, "C") for rank in (1, 2, 4))
     signature = (
-        types.Tuple((types.int64, types.int64, types.int64[::1])),
+        types.Tuple((types.int64, types.int64, types.int64, types.int64[::1], types.float64)),
         types.Tuple((vector, matrix, vector)),
+        types.UniTuple(matrix, 4),
+        types.int64,
         types.float64,
         types.float64,
         numba.typeof(np.random.default_rng(0)),
-        *(hypercube, matrix, matrix, hypercube, matrix),
+        *(hypercube, matrix, matrix, vector, hypercube, matrix),
     )
     jit = functools.partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:

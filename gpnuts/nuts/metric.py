@@ -36,6 +36,12 @@ class Metric(NamedTuple):
         """The log determinant of the map."""
         return float(np.log(self.scale).sum() + np.log(self.lengths).sum())
 
+    def covariance_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Return these rows of the covariance of the mapped vector, `[len(rows), dim]`."""
+        white = (self.axes[:, rows].T * (self.lengths**2 - 1)) @ self.axes
+        white[np.arange(len(rows)), rows] += 1
+        return self.scale[rows, None] * white * self.scale
+
 
 def estimate_metric(points: np.ndarray, previous: Metric, cutoff: float | None) -> Metric:
     """Fit a metric to the points that a chain has visited.

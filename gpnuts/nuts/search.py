@@ -1,29 +1,33 @@
-"""Where chains start: candidates are screened, and the best are climbed towards their modes.
+"""Where chains start: candidates race towards their modes.
 
+The density at a candidate says little about the mode above it, so all climb a few steps at least.
 A mode is only a hint. In a hierarchical model it lies down a funnel that holds no mass, so
 warm-up weighs the chains against each other afterwards.
 """
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 
 from gpnuts.nuts.chain import Target
+from gpnuts.nuts.climbing import climb
 
 Rounds = Sequence[tuple[int, int]]
 """For each round of climbing, how many points take part and how many gradients each gets."""
 
-PLAIN: Rounds = ((3, 20),)
-THOROUGH: Rounds = ((32, 15), (8, 40), (4, 100))
+PLAIN: Rounds = ((16, 12), (5, 16))
+THOROUGH: Rounds = ((256, 6), (48, 12), (12, 30), (4, 100))
 PLAIN_SCOUTS: Rounds = ((2, 20),)
 THOROUGH_SCOUTS: Rounds = ((8, 15), (2, 40))
 
-RIVAL_GAP = 10.0  # A mode further below the best than this, in log density, gets no chain.
+MAX_MODES = 8
+RIVAL_GAP = 10.0  # A mode further below the best than this, in log density, is no rival.
 SCOUT_GAP = 2.0  # A mode this far above those of the chains gets one.
-BARRIER = 1.0  # A dip this deep separates two modes.
+BARRIER = 3.0  # A dip this deep separates two modes. NUTS crosses a shallower one by itself.
 
 
 class Point(NamedTuple):
@@ -34,25 +38,28 @@ class Point(NamedTuple):
 
 
 class Search:
-    """Looks for starting points, and counts the gradients that it spends."""
+    """Looks for starting points on that many threads, and counts the gradients that it spends."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, threads: int = 1) -> None:
+        self._target, self._threads = target, threads
         self.num_gradients = 0
 
     def screen(self, positions: np.ndarray) -> list[Point]:
         """Return the positions at which value and gradient are finite, the most probable first."""
-        points = [Point(self._evaluate(position)[0], position) for position in positions]
+        points = map(Point, self._evaluate(positions)[0], positions)
         return ranked([point for point in points if point.value < math.inf])
 
-    def cold_starts(self, points: list[Point], count: int, multimodal: bool) -> list[np.ndarray]:
-        """Choose `count` starts from screened points, spread so that R-hat can see rival modes."""
-        modes = self._rivals(self._race(points, THOROUGH if multimodal else PLAIN), count)
-        if multimodal:
-            return [modes[index % len(modes)].position for index in range(count)]
-        # Every other chain, and a lone one, starts unclimbed, out of reach of a funnel.
-        sources = [points, modes]
-        return [sources[i % 2][i // 2 % len(sources[i % 2])].position for i in range(count)]
+    def modes(self, points: list[Point], multimodal: bool) -> list[Point]:
+        """Return the best mode that screened points lead to, and then its rivals."""
+        points = self._race(points, THOROUGH if multimodal else PLAIN)
+        modes = points[:1]
+        for point in points[1:]:
+            if len(modes) == MAX_MODES or point.value > modes[0].value + RIVAL_GAP:
+                break
+            midpoints = np.array([(mode.position + point.position) / 2 for mode in modes])
+            if (self._evaluate(midpoints)[0] > point.value + BARRIER).all():
+                modes.append(point)
+        return modes
 
     def better_mode(
         self, occupied: list[Point], fresh: list[Point], multimodal: bool, rng: np.random.Generator
@@ -64,50 +71,38 @@ class Search:
         others = [fresh[index] for index in rng.permutation(len(fresh)) if index >= best]
         found = self._race(fresh[:best] + others, rounds)[0]
         budget = sum(gradients for _, gradients in rounds)
-        for point in occupied:
-            bar = found.value + SCOUT_GAP
-            if point.value < bar or self._climb(point, budget).value < bar:
-                return None
+        bar = found.value + SCOUT_GAP
+        if occupied[0].value < bar or ranked(self._climb(occupied, budget))[0].value < bar:
+            return None
         return found.position
 
     def _race(self, points: list[Point], rounds: Rounds) -> list[Point]:
         """Climb ever fewer points ever further. Those left behind stay in the ranking."""
         points = points[: rounds[0][0]]
         for count, gradients in rounds:
-            climbed = [self._climb(point, gradients) for point in points[:count]]
-            points = ranked(climbed + points[count:])
+            points = ranked(self._climb(points[:count], gradients) + points[count:])
         return points
 
-    def _rivals(self, points: list[Point], count: int) -> list[Point]:
-        """Return up to `count` of the ranked points: the best, and close ones in other modes."""
-        modes = points[:1]
-        for point in points[1:]:
-            if len(modes) == count or point.value > modes[0].value + RIVAL_GAP:
-                break
-            midpoints = ((mode.position + point.position) / 2 for mode in modes)
-            if all(self._evaluate(middle)[0] > point.value + BARRIER for middle in midpoints):
-                modes.append(point)
-        return modes
+    def _climb(self, points: list[Point], steps: int) -> list[Point]:
+        starts = np.array([point.position for point in points])
+        return list(map(Point, *climb(self._evaluate, starts, steps)))
 
-    def _climb(self, start: Point, gradients: int) -> Point:
-        """Return the best point that L-BFGS sees within about that many gradients."""
-        seen = [start]
+    def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.num_gradients += len(positions)
+        with ThreadPoolExecutor(self._threads) as pool:
+            each = pool.map if self._threads > 1 else map
+            results = list(each(self._target.value_and_grad, positions))
+        values, gradients = map(np.array, zip(*results, strict=True))
+        return np.where(np.isfinite(gradients).all(axis=1), values, math.inf), gradients
 
-        def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self._evaluate(position)
-            if value == math.inf:  # The line search backs off only from finite values.
-                return start.value + 1.0, np.zeros_like(position)
-            seen.append(Point(value, position.copy()))
-            return value, gradient
 
-        options = {"maxfun": gradients, "gtol": 0.01}
-        minimize(objective, start.position, jac=True, method="L-BFGS-B", options=options)
-        return ranked(seen)[0]
+def cold_starts(points: list[Point], modes: list[Point], count: int) -> list[np.ndarray]:
+    """Choose `count` starts, in turn from the screened points, if there are any, and the modes.
 
-    def _evaluate(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        self.num_gradients += 1
-        value, gradient = self._target.value_and_grad(position)
-        return (value if np.isfinite(gradient).all() else math.inf), gradient
+    A chain that starts unclimbed is out of reach of a funnel, and often finds a mode of its own.
+    """
+    sources = cycle(map(cycle, filter(None, (points, modes))))
+    return [next(next(sources)).position for _ in range(count)]
 
 
 def ranked(points: list[Point]) -> list[Point]:

@@ -12,7 +12,8 @@ from gpnuts.sampling.types import Options, Result
 
 FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096
 MIN_ESS, MAX_RHAT = 64, 1.1
-DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.01  # Their sum passes without a warning.
+DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.0025  # Their sum passes without a warning.
+MIN_ENERGY_MOBILITY = 0.3  # Betancourt's E-BFMI, arXiv:1604.00695.
 MAX_NAMES = 5
 SUSPECTS = 4
 ROUNDING = 1e-12  # A quantity with less relative spread is a constant.
@@ -40,15 +41,15 @@ def diagnose(quantities: Quantities) -> tuple[Quantities, Quantities]:
     return ess, rhat
 
 
-def plainly_unconverged(quantities: Quantities) -> bool:
-    """Whether one of the few most autocorrelated scalars misses the rule: a quick first look."""
+def first_look(quantities: Quantities) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ESS and R-hat of the few most autocorrelated scalars, which is quick."""
     draws = scalars(quantities)
     if not draws.size:
-        return False
+        return np.empty(0), np.empty(0)
     with np.errstate(all="ignore"):
         scores = normal_scores(draws)
         mobility = np.square(np.diff(scores)).sum(axis=(1, 2)) / scores.var(axis=(1, 2))
-    return bool(misses_rule(*ess_and_rhat(draws[np.argsort(mobility)[:SUSPECTS]])).any())
+    return ess_and_rhat(draws[np.argsort(mobility)[:SUSPECTS]])
 
 
 def unconverged(result: Result) -> list[tuple[float, float, str]]:
@@ -88,18 +89,32 @@ def complaint(results: Sequence[Result], quantities: Sequence[Quantities], optio
     counts = [result.num_divergences for result in results]
     worst = int(np.argmax(counts))
     if diverges(results[worst].stats):
-        names = near_divergences(quantities[worst], results[worst].stats["diverging"])
+        names = most_related(quantities[worst], results[worst].stats["diverging"])
         sentences.append(
             f"{counts[worst]} of {total} transitions diverged, so the draws may be biased. "
             + (f"The divergences depend most on {listing(names)}. " if names else "")
             + f"Try a target_accept_prob above {options.target_accept_prob:g}, tighter priors, or "
             "a non-centred form of a hierarchical prior."
         )
+    for result, own in zip(results, quantities, strict=True):
+        energy = result.stats["energy"]
+        if not sentences and (mobility := energy_mobility(energy)) < MIN_ENERGY_MOBILITY:
+            sentences.append(
+                f"The chains move slowly between energy levels (E-BFMI {mobility:.2f}), as in a "
+                f"funnel, so the draws may be biased. The energy depends most on "
+                f"{listing(most_related(own, energy))}. Try a non-centred form of a hierarchical "
+                "prior, or lighter tails."
+            )
     return " ".join(sentences)
 
 
-def near_divergences(quantities: Quantities, diverging: np.ndarray) -> list[str]:
-    """Name the scalars that are furthest from their usual values where transitions diverge."""
+def energy_mobility(energy: np.ndarray) -> float:
+    """Return the squared change of the energy `[chain, draw]` in a draw, over its variance."""
+    return float(np.square(np.diff(energy)).mean() / energy.var(axis=1).mean())
+
+
+def most_related(quantities: Quantities, statistic: np.ndarray) -> list[str]:
+    """Name the scalars whose ranks correlate most with a statistic `[chain, draw]`."""
     names = [
         label(name, index)
         for name, draws in quantities.items()
@@ -107,7 +122,7 @@ def near_divergences(quantities: Quantities, diverging: np.ndarray) -> list[str]
     ]
     if not names:
         return []
-    offsets = abs(normal_scores(scalars(quantities))[:, diverging].mean(axis=1))
+    offsets = abs(np.tensordot(normal_scores(scalars(quantities)), statistic - statistic.mean()))
     return [names[index] for index in np.argsort(-offsets)[:3]]
 
 

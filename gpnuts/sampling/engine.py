@@ -10,7 +10,8 @@ import torch
 from gpnuts.compiler import Potential, TraceInvalid, compile_density
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.sampling import convergence
-from gpnuts.sampling.chains import NO_FINITE_START, Chains
+from gpnuts.sampling.chains import Chains
+from gpnuts.sampling.tuner import NO_FINITE_START
 from gpnuts.sampling.types import Options, Problem, Result
 from gpnuts.sampling.workers import Job, Workers, chains_at_once
 
@@ -39,14 +40,16 @@ def sample(problems: Sequence[Problem], options: Options) -> list[Result]:
         for length in lengths:
             workers.finish([fit.extend(length) for fit in fits])
             if length < lengths[-1] and any(
-                convergence.plainly_unconverged(fit.quantities()) for fit in fits
+                convergence.misses_rule(*fit.chains.first_look()).any() for fit in fits
             ):
                 continue
             workers.finish([fit.extend(length, verify=True) for fit in fits])
             results = [fit.result() for fit in fits]
             if not any(convergence.unconverged(result) for result in results):
                 break
-    if message := convergence.complaint(results, [fit.quantities() for fit in fits], options):
+    if message := convergence.complaint(
+        results, [fit.chains.quantities() for fit in fits], options
+    ):
         warn(message)
     return results
 
@@ -80,14 +83,10 @@ class Fit:
             self.chains = self._new_chains("eager")
             yield from self.chains.extend(length)
 
-    def quantities(self) -> dict[str, np.ndarray]:
-        """Return the draws of what convergence is judged on, each `[chain, draw, *shape]`."""
-        return self._problem.identified(self.chains.reports)
-
     def result(self) -> Result:
         """Return the draws so far with their diagnostics."""
         chains = self.chains
-        ess, rhat = convergence.diagnose(self.quantities())
+        ess, rhat = convergence.diagnose(chains.quantities())
         if not np.ptp(chains.positions, axis=(0, 1)).any():  # Stuck, rather than constant.
             ess = {name: np.asarray(np.minimum(value, 1.0)) for name, value in ess.items()}
         return Result(
@@ -97,10 +96,10 @@ class Fit:
             ess=ess,
             rhat=rhat,
             backend=chains.potential.backend,
-            num_gradients=chains.num_gradients,
+            num_gradients=chains.tuner.num_gradients,
             num_warmup_gradients=chains.num_warmup_gradients,
             num_divergences=int(chains.stats["diverging"].sum()),
-            warm=chains.warm_state(),
+            warm=chains.tuner.warm_state(),
         )
 
     def _new_chains(self, backend: str) -> Chains:

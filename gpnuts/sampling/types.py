@@ -57,6 +57,11 @@ class Options:
             "a concurrent.futures.Executor (with Dask, pass client.get_executor())",
         )
 
+    @property
+    def may_extend_warm_up(self) -> bool:
+        """Whether the length of warm-up, and all that it tunes, are left to gpnuts."""
+        return self.warmup_steps is None and self.adapt_step_size and self.adapt_mass_matrix
+
     def _require_integer(self, name: str, least: int, most: float = math.inf) -> None:
         value = getattr(self, name)
         whole = isinstance(value, Integral) and not isinstance(value, bool)

@@ -12,6 +12,8 @@ from gpnuts.nuts.chain import Chain, Monitor, Runner
 from gpnuts.nuts.metric import Metric
 
 DOUBLES = types.CPointer(types.float64)
+MAX_Z = 4.5
+CORRELATED = [[1.0, 0.0, 0.0], [0.9, 0.5, 0.0], [-0.6, 0.4, 1.2]]
 
 
 @functools.cache
@@ -55,7 +57,10 @@ class Mixed:
 
     def evaluator(self):
         context = self._context
-        return SimpleNamespace(address=compiled().address, context=context.ctypes.data, own=context)
+        address = compiled().address
+        return SimpleNamespace(
+            address=address, value_address=address, context=context.ctypes.data, own=context
+        )
 
 
 def runner(target, seed, step_size=0.25, metric=None, position=None):
@@ -74,3 +79,15 @@ def dense_map(metric):
     """The matrix that takes white vectors to positions."""
     low_rank = metric.axes.T @ np.diag(metric.lengths - 1) @ metric.axes
     return np.diag(metric.scale) @ (np.eye(len(metric.scale)) + low_rank)
+
+
+def moment_change(target, before, after):
+    """The largest z-score of a change in a moment, and the share of the points that moved."""
+
+    def moments(points):
+        white = target.unmixing @ points.T
+        return np.vstack([white, white**2, white * np.roll(white, 1, axis=0), white**3])
+
+    change = moments(after) - moments(before)
+    z_scores = change.mean(axis=1) / change.std(axis=1) * np.sqrt(len(before))
+    return abs(z_scores).max(), (after != before).any(axis=1).mean()

@@ -82,7 +82,8 @@ def test_diagnostics_are_those_of_arviz(shape):
 
 def test_rival_modes_get_a_chain_each_and_one_warning_at_the_cap():
     rivals = mixture([-3, 3], [0, -0.5], np.linspace(-5, 5, 20), multimodal=True)
-    (_, result), (message,) = run_and_listen(normal(), rivals)
+    # A given warm-up this short learns no jumps between them.
+    (_, result), (message,) = run_and_listen(normal(), rivals, warmup_steps=90)
     assert result.positions.shape == (2, 2048, 1)
     np.testing.assert_allclose(result.positions.mean(axis=1), [[-3], [3]], atol=0.05)
     assert "x[0] (ESS" in message and "several modes" in message

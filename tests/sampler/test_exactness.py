@@ -17,10 +17,16 @@ from gpnuts.compiler import compile_density
 from gpnuts.nuts import kernel
 from gpnuts.world import FlatPotential
 from tests.sampler.reference import RecursiveNuts
-from tests.sampler.targets import Mixed, dense_map, random_metric, runner
+from tests.sampler.targets import (
+    CORRELATED,
+    MAX_Z,
+    Mixed,
+    dense_map,
+    moment_change,
+    random_metric,
+    runner,
+)
 
-MAX_Z = 4.5
-CORRELATED = [[1.0, 0.0, 0.0], [0.9, 0.5, 0.0], [-0.6, 0.4, 1.2]]
 PLANTED_BUGS = {
     "wrong edge point": ("copy(blocks[1, FIRST], blocks[0, LAST])", "pass"),
     "outer rule inside": ("odds if top == 1 else 1.0 / (1.0 + 1.0 / odds)", "odds"),
@@ -83,21 +89,14 @@ def invariance(skewed, step_size, max_depth, bug=None):
     before = target.exact(rng, 10**6)
     after, function = before.copy(), target.evaluator()
     one_transition_each(bug)(
-        (function.address, function.context, np.zeros(2, dtype=np.int64)),
+        (function.address, function.address, function.context, np.zeros(2, dtype=np.int64), 1.0),
         tuple(random_metric(rng, 3, rank=1)),
         step_size,
         rng,
         *map(np.empty, [(max_depth + 1, 3, 5, 3), (max_depth + 1, 3), (4, 2, 3), 7]),
         after,
     )
-
-    def moments(points):
-        white = target.unmixing @ points.T
-        return np.vstack([white, white**2, white * np.roll(white, 1, axis=0), white**3])
-
-    change = moments(after) - moments(before)
-    z_scores = change.mean(axis=1) / change.std(axis=1) * np.sqrt(len(before))
-    return abs(z_scores).max(), (after != before).any(axis=1).mean()
+    return moment_change(target, before, after)
 
 
 @pytest.mark.parametrize("skewed", [False, True], ids=["gaussian", "skewed"])

@@ -35,7 +35,7 @@ def test_one_new_point_gives_the_cold_posterior(kind, d, outlier):
     earlier = fit(kind(*wave(30, d)), seed=0)
     inputs, outcomes = wave(31, d)
     outcomes[-1] += outlier
-    options = {"num_samples": 4000, "target_accept_prob": 0.9}
+    options = {"num_samples": 4000, "target_accept_prob": 0.95}
     cold = fit(kind(inputs, outcomes), seed=1, **options)
     warm = fit(kind(inputs, outcomes), seed=2, warm_start=earlier, **options)
     assert_same_posterior(cold, warm)
