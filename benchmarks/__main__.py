@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import campaigns, fits, gpu, gradients, ppl
+from benchmarks import campaigns, fits, gpu, gradients, ppl, real_data
 from benchmarks.environments import ROOT
 
 
@@ -26,6 +26,7 @@ SECTIONS = {
         *(machine, fits.default_fit, fits.nutpie, fits.refit, fits.rbf, fits.fixed_costs),
         *(gradients.gradients, gradients.large, gpu.crossover),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
+        real_data.real_data,
     )
 }
 

@@ -1,14 +1,15 @@
 """Held-out log predictive density on real data, fully Bayesian beside MAP.
 
-`--data` is a folder of three CSV files, each with a header row and the target in its last column:
+`GPNUTS_BENCHMARK_DATA` names a folder of three CSV files, each with a header row and the target in
+its last column:
 
 - `yacht.csv`: Gerritsma, Onnink and Versluis, Yacht Hydrodynamics (UCI, CC BY 4.0).
 - `concrete.csv`: Yeh, Concrete Compressive Strength (UCI, CC BY 4.0).
 - `mauna_loa_co2.csv`: monthly CO2 by decimal year (Tans, NOAA, and Keeling, Scripps).
 """
 
-import argparse
 import math
+import os
 from itertools import product
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
 import gpnuts
+from benchmarks.measure import table
 
 SPLITS = {"yacht": (250, 58), "concrete": (300, 300), "mauna_loa_co2": (300, 24)}
 """The numbers of training and held-out rows."""
@@ -100,18 +102,9 @@ def compare(data: Path, name: str, units: str) -> dict:
     }
 
 
-def run(data: Path) -> list[dict]:
-    """Return one row for each data set, in raw and in scaled units."""
-    return [compare(data, name, units) for name, units in product(SPLITS, UNITS)]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of CSV files")
-    rows = run(parser.parse_args().data)
-    for cells in rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows):
-        print("|", " | ".join(map(str, cells)), "|")
-
-
-if __name__ == "__main__":
-    main()
+def real_data() -> str | None:
+    """Return one row for each data set, in raw and in scaled units, if their folder is given."""
+    if not (folder := os.environ.get("GPNUTS_BENCHMARK_DATA")):
+        return None
+    rows = [compare(Path(folder), name, units) for name, units in product(SPLITS, UNITS)]
+    return table(list(rows[0]), [row.values() for row in rows])

@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
+from gpnuts.mixing import ess_and_rhat
 
 if TYPE_CHECKING:
     from gpnuts.hyperposterior import Hyperposterior, PriorInfo
 
 COLUMNS = ("", "median", "5%", "95%", "ess", "r_hat")
-MIN_DRAWS = 8  # of a chain, for ESS and R-hat
 
 Row = tuple[str, ...]
 
@@ -80,7 +80,7 @@ def _rows(name: str, draws: Tensor, max_elements: int | None) -> list[Row]:
     groups = [(label, [index]) for index, label in shown.items()]
     if rest := [index for index in range(values.shape[-1]) if index not in shown]:
         groups.append((f"other {len(rest)}", rest))
-    ess, rhat = _mixing(values)
+    ess, rhat = ess_and_rhat(np.moveaxis(values, 2, 0))
     return [
         (
             label,
@@ -90,22 +90,6 @@ def _rows(name: str, draws: Tensor, max_elements: int | None) -> list[Row]:
         )
         for label, group in groups
     ]
-
-
-def _mixing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return bulk ESS and split R-hat, `[element]`, of `[chain, draw, element]`, or NaN."""
-    from arviz_stats.base import array_stats  # slow to import
-
-    chains, length, count = values.shape
-    if length < MIN_DRAWS:
-        return np.full(count, np.nan), np.full(count, np.nan)
-    # ArviZ wants two chains for R-hat.
-    compared = values if chains > 1 else values[0, length % 2 :].reshape(2, -1, count)
-    with np.errstate(all="ignore"):
-        return (
-            array_stats.ess(values, chain_axis=0, draw_axis=1),
-            array_stats.rhat(compared, chain_axis=0, draw_axis=1),
-        )
 
 
 def _quantiles(values: np.ndarray) -> list[str]:

@@ -13,14 +13,15 @@ from gpnuts.errors import import_extra
 PACKAGE = Path(gpnuts.__file__).parent
 
 ENGINE = {"errors", "compiler", "world", "sampling"}
-RESULTS = {"errors", "hyperposterior", "summary", "export", "plots"}
+RESULTS = {"errors", "hyperposterior", "summary", "export", "plots", "mixing"}
 MAY_IMPORT = {
     "errors": set(),
     "nuts": set(),
     "compiler": {"errors"},
     "world": {"errors", "compiler"},
-    "sampling": {"errors", "compiler", "nuts"},
+    "sampling": {"errors", "compiler", "nuts", "mixing"},
     **dict.fromkeys(RESULTS - {"errors"}, RESULTS),
+    "mixing": set(),
     "models": {"errors"},
     "ensemble": {"errors", "hyperposterior"},
     "acquisition": {"errors", "ensemble"},

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from gpnuts import ensemble
-from gpnuts.adapters import botorch_bayesian, marginal, plates, results, warm
+from gpnuts.adapters import marginal, plates, results, warm
+from gpnuts.adapters.botorch_bayesian import equivalent_model
 from gpnuts.adapters.checks import check_kind, check_model
 from gpnuts.adapters.copying import host_copy, parameter_paths
 from gpnuts.adapters.posterior import Posterior, gps_in
 from gpnuts.adapters.priors import unregistered_priors
 from gpnuts.ensemble.conversion import children_of
+from gpnuts.ensemble.loaded import is_botorch_bayesian, load_members
 from gpnuts.ensemble.single import learned_buffers
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.hyperposterior import Hyperposterior
@@ -35,8 +37,8 @@ class Adapter:
         self.models = models
         source = models[0] if len(models) == 1 else nn.ModuleList(models)
         self._originals = parameter_paths(source)
-        if botorch_bayesian.is_botorch_bayesian(source):
-            source = botorch_bayesian.equivalent_model(source)
+        if is_botorch_bayesian(source):
+            source = equivalent_model(source)
         copy = host_copy(source)[0]
         gps = [ensemble.unfit(gp) for gp in gps_in(copy)]
         for gp in gps:
@@ -93,8 +95,8 @@ class Adapter:
                 sample_stats=results.sample_stats(sampled),
                 warm=warm.remember(whole, self._parts, [result.warm for result in sampled]),
             )
-            if botorch_bayesian.is_botorch_bayesian(model):
-                botorch_bayesian.load_members(model, hyperposterior)
+            if is_botorch_bayesian(model):
+                load_members(model, hyperposterior)
                 continue
             for path, buffer in self._as_model(settled).items():
                 owner, _, name = path.rpartition(".")

@@ -20,7 +20,7 @@ from gpytorch.models import ExactGP
 from gpytorch.priors import GammaPrior, LogNormalPrior, NormalPrior
 from torch import Tensor
 
-from gpnuts.ensemble.loaded import current_pyro_model, is_botorch_bayesian, load_members
+from gpnuts.ensemble.loaded import current_pyro_model
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.models import (
     SaasKernel,
@@ -31,8 +31,6 @@ from gpnuts.models import (
     normal_mean,
     unit_warp,
 )
-
-__all__ = ["equivalent_model", "is_botorch_bayesian", "load_members"]
 
 KNOWN = (MaternPyroModel, SaasPyroModel, LinearPyroModel, MultitaskSaasPyroModel)
 

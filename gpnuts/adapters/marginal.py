@@ -9,18 +9,18 @@ from typing import Any
 
 import gpytorch
 import torch
-from botorch.models.transforms.input import AffineInputTransform, InputTransform
+from botorch.models.transforms.input import AffineInputTransform
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.kernels import Kernel
-from gpytorch.likelihoods.multitask_gaussian_likelihood import _MultitaskGaussianLikelihoodBase
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
-from gpytorch.utils.grid import ScaleToBounds
 from linear_operator.operators import DenseLinearOperator, LinearOperator
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor, nn
 
 from gpnuts.adapters.dense import dense
+from gpnuts.ensemble.layout import event_rank_of
+from gpnuts.ensemble.single import keep_layers_in_eval, likelihood_inputs
 from gpnuts.errors import GPNutsError
 from gpnuts.world import DenseNormal, without_validation
 
@@ -31,16 +31,13 @@ _SETTINGS_LOCK = threading.RLock()
 
 def event_shape(model: ExactGP) -> torch.Size:
     """The part of the targets' shape that one Gaussian covers: `[n]` or `[n, tasks]`."""
-    is_multitask = isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase)
-    return model.train_targets.shape[-2 if is_multitask else -1 :]
+    return model.train_targets.shape[-event_rank_of(model) :]
 
 
 def prepare(model: ExactGP) -> None:
     """Set up a private copy for `marginal`."""
-    model.train()
+    keep_layers_in_eval(model.train())
     for module in model.modules():
-        if not isinstance(module, gpytorch.Module | InputTransform | ScaleToBounds):
-            module.training = False
         if isinstance(module, AffineInputTransform) and not event_shape(model).numel():
             module.learn_coefficients = False
         if isinstance(module, Kernel | Mean):
@@ -92,18 +89,13 @@ def marginal(model: ExactGP) -> DenseNormal:
 def added_loss(model: ExactGP) -> Tensor:
     """The sum of the terms that the last `marginal` left for the likelihood, as SGPR's trace."""
     with _exact_settings():
-        inputs = _likelihood_inputs(model)
+        inputs = likelihood_inputs(model)
         terms = [term.loss(*inputs).sum() for term in model.added_loss_terms()]
     return sum(terms[1:], terms[0])
 
 
 def _output(model: ExactGP) -> MultivariateNormal:
-    return model.likelihood(model(*model.train_inputs), *_likelihood_inputs(model))
-
-
-def _likelihood_inputs(model: ExactGP) -> list[Tensor]:
-    """As in BoTorch's MAP fit, the likelihood sees transformed inputs."""
-    return list(map(getattr(model, "transform_inputs", lambda x: x), model.train_inputs))
+    return model.likelihood(model(*model.train_inputs), *likelihood_inputs(model))
 
 
 def _as_vector(output: MultivariateNormal) -> DenseNormal:
@@ -152,13 +144,20 @@ def _dense_forward(module: nn.Module, forward: Callable, *inputs: Any, **options
 
 
 @contextlib.contextmanager
-def _exact_settings() -> Iterator[None]:
+def dense_settings() -> Iterator[None]:
+    """Make GPyTorch dense, deterministic and traceable."""
     with (
         _SETTINGS_LOCK,
         gpytorch.settings.trace_mode(True),
         gpytorch.settings.lazily_evaluate_kernels(False),
         gpytorch.settings.fast_computations(False, False, False),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _exact_settings() -> Iterator[None]:
+    with dense_settings():
         default_dtype = torch.get_default_dtype()
         try:
             # A `torch.empty(n)` in a kernel, as in NewtonGirardAdditiveKernel, must not round.

@@ -1,12 +1,7 @@
 """Draws of the hyperparameters, loaded in place into a model that BoTorch sees as an ensemble."""
 
 from gpnuts.ensemble import paths  # noqa: F401  (registers pathwise sampling for ensembles)
-from gpnuts.ensemble.conversion import (
-    convert,
-    is_ensemble,
-    unfit,
-    unfitted_copy,
-)
+from gpnuts.ensemble.conversion import convert, is_ensemble, unfit
 from gpnuts.ensemble.copying import restored_on_failure
 from gpnuts.ensemble.members import evenly_spaced, member_models, select_members
 from gpnuts.ensemble.state import is_ensemble_state, load_state_dict
@@ -21,5 +16,4 @@ __all__ = [
     "restored_on_failure",
     "select_members",
     "unfit",
-    "unfitted_copy",
 ]

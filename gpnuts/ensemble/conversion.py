@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from botorch.models.gpytorch import BatchedMultiOutputGPyTorchModel
 from botorch.models.model import ModelList
-from gpytorch.likelihoods import _MultitaskGaussianLikelihoodBase
 from gpytorch.models import IndependentModelList
 from torch import Tensor
 
 from gpnuts.ensemble.check import PARTS, Check, quietly
 from gpnuts.ensemble.copying import ModuleT, in_double, private_copy, restored_on_failure
 from gpnuts.ensemble.exact import StackedExactGP
-from gpnuts.ensemble.layout import Layout
+from gpnuts.ensemble.layout import Layout, event_rank_of
 from gpnuts.ensemble.loaded import Loaded, unload
 from gpnuts.ensemble.looped import LoopedLikelihood, LoopedTransform
 from gpnuts.ensemble.model import Ensemble
@@ -67,11 +66,6 @@ def unfit(model: ModuleT) -> ModuleT:
     return model
 
 
-def unfitted_copy(model: ModuleT) -> ModuleT:
-    """Return a private copy in the original class and shapes, with the current data."""
-    return unfit(private_copy(model))
-
-
 def children_of(model: Any) -> list[Any]:
     """Return the models in a list of models, or else the model itself."""
     if isinstance(model, IndependentModelList | ModelList):
@@ -89,7 +83,7 @@ def install(model: Any, values: Mapping[str, Tensor], hyperposterior: Any) -> No
 
 def unfitted_layout(model: Any, size: int) -> Layout:
     """Return the layout that an unfitted model takes on with `size` members."""
-    event_rank = 2 if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1
+    event_rank = event_rank_of(model)
     shapes = [x.shape[:-2] for x in model.train_inputs or ()]
     if model.train_targets is not None:
         shapes.append(model.train_targets.shape[:-event_rank])

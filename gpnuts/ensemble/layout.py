@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Any
 
 import torch
+from gpytorch.likelihoods import _MultitaskGaussianLikelihoodBase
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
@@ -88,6 +90,11 @@ class Layout:
         if self.event_rank == 2:
             return targets
         return targets.mT if self.outputs_in_batch else targets.unsqueeze(-1)
+
+
+def event_rank_of(model: Any) -> int:
+    """Return 2 if the model's likelihood takes `n x tasks` values at once, else 1."""
+    return 2 if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1
 
 
 def expand_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:

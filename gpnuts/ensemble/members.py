@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpnuts.ensemble.conversion import (
-    children_of,
-    convert,
-    is_ensemble,
-)
+from gpnuts.ensemble.conversion import children_of, convert, is_ensemble
 from gpnuts.ensemble.copying import ModuleT, private_copy, restored_on_failure
 from gpnuts.ensemble.loaded import Loaded, load_members
 from gpnuts.ensemble.single import member_model

@@ -66,11 +66,21 @@ def training_pass(model: Any) -> None:
     """Evaluate an unfitted model's marginal on its data in train mode, as a fit does."""
     model.train()
     if model.train_inputs is not None and model.train_inputs[0].shape[-2] > 0:
-        for module in model.modules():
-            module.training = isinstance(module, GPyTorchModule | InputTransform | ScaleToBounds)
+        keep_layers_in_eval(model)
         prior = model.forward(*model.train_inputs)
-        rows = map(getattr(model, "transform_inputs", lambda x: x), model.train_inputs)
-        model.likelihood(prior, *rows).lazy_covariance_matrix.to_dense()
+        model.likelihood(prior, *likelihood_inputs(model)).lazy_covariance_matrix.to_dense()
+
+
+def keep_layers_in_eval(model: Any) -> None:
+    """Take plain `torch.nn` layers, such as dropout, out of train mode."""
+    for module in model.modules():
+        if not isinstance(module, GPyTorchModule | InputTransform | ScaleToBounds):
+            module.training = False
+
+
+def likelihood_inputs(model: Any) -> list[Tensor]:
+    """Return the training inputs as the likelihood sees them in BoTorch's MAP fit: transformed."""
+    return list(map(getattr(model, "transform_inputs", lambda x: x), model.train_inputs))
 
 
 def _choose(root: Any, likelihood: Any, member: int) -> None:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from gpnuts.adapters.marginal import dense_settings
 
 
 def _cholesky_ex(*args: Any, **options: Any) -> Any:
@@ -92,10 +93,5 @@ class Float64(TorchFunctionMode):
 @contextlib.contextmanager
 def exact_numerics() -> Iterator[Float64]:
     """Turn on `Float64`, and make GPyTorch dense, deterministic and traceable."""
-    with (
-        gpytorch.settings.trace_mode(True),
-        gpytorch.settings.lazily_evaluate_kernels(False),
-        gpytorch.settings.fast_computations(False, False, False),
-        Float64() as mode,
-    ):
+    with dense_settings(), Float64() as mode:
         yield mode

@@ -1,13 +1,11 @@
-"""ESS and R-hat, the rule that ends sampling, and what to say when it is not met."""
+"""The rule that ends sampling, and what to say when it is not met."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from arviz_stats.base import array_stats
-from scipy.special import ndtri
-from scipy.stats import rankdata
 
+from gpnuts.mixing import ess_and_rhat, normal_scores
 from gpnuts.sampling.types import Options, Result
 
 FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096
@@ -16,7 +14,6 @@ DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.0025  # Their sum passes wit
 MIN_ENERGY_MOBILITY = 0.3  # Betancourt's E-BFMI, arXiv:1604.00695.
 MAX_NAMES = 5
 SUSPECTS = 4
-ROUNDING = 1e-12  # A quantity with less relative spread is a constant.
 
 Quantities = dict[str, np.ndarray]
 
@@ -124,35 +121,6 @@ def most_related(quantities: Quantities, statistic: np.ndarray) -> list[str]:
         return []
     offsets = abs(np.tensordot(normal_scores(scalars(quantities)), statistic - statistic.mean()))
     return [names[index] for index in np.argsort(-offsets)[:3]]
-
-
-def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return bulk ESS and rank-normalised split R-hat of scalars `[scalar, chain, draw]`.
-
-    ArviZ would rank one scalar at a time, which takes longer than a small fit. So all are ranked
-    here at once, and ArviZ gets their normal scores. A constant counts as converged.
-    """
-    count, chains, length = draws.shape
-    if length < 4:
-        return np.full(count, np.nan), np.full(count, np.nan)
-    ess, rhat = np.full(count, float(chains * length)), np.ones(count)
-    with np.errstate(all="ignore"):
-        varies = np.ptp(draws, axis=(1, 2)) > ROUNDING * abs(draws).max(axis=(1, 2))
-        if varies.any():
-            halves = np.hstack(
-                [draws[varies, :, : length // 2], draws[varies, :, -(length // 2) :]]
-            )
-            bulk = normal_scores(halves)
-            tails = normal_scores(abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
-            ess[varies] = array_stats.ess(bulk, method="identity")
-            rhat[varies] = np.fmax(*array_stats.rhat(np.stack([bulk, tails]), method="identity"))
-    return ess, rhat
-
-
-def normal_scores(draws: np.ndarray) -> np.ndarray:
-    """Replace draws `[scalar, chain, draw]` by the normal quantiles of their ranks."""
-    ranks = rankdata(draws.reshape(len(draws), -1), axis=1)
-    return ndtri((ranks - 3 / 8) / (ranks.shape[1] + 1 / 4)).reshape(draws.shape)
 
 
 def misses_rule(ess: np.ndarray, rhat: np.ndarray) -> np.ndarray:

@@ -21,7 +21,6 @@ from gpnuts.ensemble import (
     restored_on_failure,
     select_members,
     unfit,
-    unfitted_copy,
 )
 from tests.ensemble.zoo import (
     assert_predicts_like,
@@ -83,7 +82,7 @@ def test_unfit_restores_the_model(kind):
     for size in (3, 2):
         raw = made_up_draws(build(kind), size)
         convert(model, raw, hyperposterior_of(build(kind), raw)).posterior(points(model, 3))
-    assert_same_model(unfitted_copy(model), build(kind))
+    assert_same_model(unfit(copy.deepcopy(model)), build(kind))
     assert model.num_mcmc_samples == 2
     assert_same_model(unfit(model), build(kind))
     assert not hasattr(model, "hyperposterior")
@@ -192,7 +191,7 @@ def test_a_prior_that_follows_a_parameter_follows_it_in_a_copy():
         model.covar_module.register_prior("lengthscale_prior", prior, "lengthscale")
         return model
 
-    twin = unfitted_copy(copy.deepcopy(fitted(hierarchical)[0]))
+    twin = unfit(copy.deepcopy(fitted(hierarchical)[0]))
     assert twin.covar_module.lengthscale_prior.loc is twin.mean_module.raw_constant
 
 

@@ -79,7 +79,7 @@ def test_summary_of_few_chains_and_draws(hyperposterior, chains, draws):
     hyperposterior.draws = {MEAN: hyperposterior.draws[MEAN][:chains, :draws]}
     summary = hyperposterior.summary()
     assert f"{chains} x {draws} draws" in summary
-    assert ("nan" in summary) == (draws < 8)
+    assert ("nan" in summary) == (draws < 4)
 
 
 def test_arviz_reads_the_export(hyperposterior):

@@ -126,9 +126,9 @@ def test_scouts_cross_a_barrier_that_holds_a_chain_and_put_the_chain_back():
     tuning, crossings = warmup.Tuning(8, 0.85, 1.3), np.zeros(2)
     for seed in range(20):
         mover = runner(target, seed, step_size=0.8, position=np.array([-4.3]))
-        scouted = warmup.scout(mover, tuning, 300, starts=[])
-        assert mover.chain.position == -4.3 and mover.chain.num_gradients > 300
-        crossings += [draws.positions.max() > 2 for draws in (scouted, mover.run(300, 8))]
+        scouted = warmup.scout(mover, tuning, 600, starts=[])
+        assert mover.chain.position == -4.3 and mover.chain.num_gradients > 600
+        crossings += [draws.positions.max() > 2 for draws in (scouted, mover.run(600, 8))]
     assert crossings[0] >= 10 and crossings[1] <= 4
 
 
