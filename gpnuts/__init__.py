@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from gpnuts.fit import compile_potential, fit_fully_bayesian, to_world
     from gpnuts.models import SaasGP
 
+__version__ = "0.1.0"
+
 __all__ = [
     "GPNutsError",
     "GPNutsWarning",
@@ -46,4 +48,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    # `help` loads all that is listed, and `ax` needs its extra.
+    return [*__all__, "__version__", *(name for name in _SUBMODULES if name != "ax")]

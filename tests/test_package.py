@@ -60,7 +60,13 @@ def test_importing_gpnuts_loads_no_other_library():
 
 
 def test_every_public_name_loads():
-    assert all(getattr(gpnuts, name) for name in dir(gpnuts))
+    assert all(getattr(gpnuts, name) for name in (*gpnuts.__all__, "acquisition", "ax", "ppl"))
+
+
+def test_help_needs_no_extra():
+    absent = "sys.modules.update(dict.fromkeys(['ax', 'arviz', 'matplotlib']))"
+    code = f"import sys, gpnuts; {absent}; help(gpnuts)"
+    assert "fit_fully_bayesian" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def test_a_missing_extra_names_its_install_command():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from gpytorch.priors import LKJCovariancePrior, LKJPrior, Prior
 from torch import Tensor, nn
-from torch.distributions import Distribution, LKJCholesky, constraints
+from torch.distributions import LKJCholesky, constraints
 from torch.overrides import TorchFunctionMode
 
 from gpnuts.adapters.parameters import Hyperparameter
@@ -136,31 +136,6 @@ def unregistered_priors(model: nn.Module) -> list[str]:
         and _registered(module).get(name, [None])[0] is not child
         and (id(child) not in in_use or hasattr(module, name.removesuffix("prior")[:-1]))
     ]
-
-
-def describe(prior: Distribution) -> str:
-    """A prior in a few words, such as `Gamma(2, 0.15)`."""
-    if isinstance(prior, LKJCovariancePrior):
-        return f"{describe(prior.correlation_prior)} with deviations {describe(prior.sd_prior)}"
-    try:
-        names = [name for name in _argument_names(prior) if hasattr(prior, name)]
-    except NotImplementedError:
-        names = []
-    arguments = ", ".join(_describe_numbers(getattr(prior, name)) for name in names)
-    return f"{type(prior).__name__.removesuffix('Prior')}({arguments})"
-
-
-def _argument_names(prior: Distribution) -> list[str]:
-    names = list(prior.arg_constraints)
-    if "covariance_matrix" in names:
-        return names[:2]
-    return sorted(names) if "sigma" in names else names
-
-
-def _describe_numbers(numbers: Any) -> str:
-    values = torch.as_tensor(numbers).detach()
-    smallest, largest = f"{values.min():.3g}", f"{values.max():.3g}"
-    return smallest if smallest == largest else f"{smallest} to {largest}"
 
 
 def _registered(module: nn.Module) -> dict[str, tuple]:

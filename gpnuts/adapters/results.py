@@ -11,9 +11,9 @@ from gpnuts.adapters import plates
 from gpnuts.adapters.links import Link
 from gpnuts.adapters.posterior import Posterior
 from gpnuts.adapters.prior_samples import prior_samples
-from gpnuts.adapters.priors import describe
 from gpnuts.adapters.quantities import DERIVED, NATURAL, SHOWN, Key
 from gpnuts.adapters.sites import Site
+from gpnuts.adapters.wording import describe
 from gpnuts.ensemble import evenly_spaced
 from gpnuts.hyperposterior import Diagnostics, PriorInfo, Role
 from gpnuts.sampling import Result

@@ -10,7 +10,7 @@ from torch.distributions import Distribution, Normal, constraints
 from gpnuts.adapters.coordinates import Bounds, Chart, Walls
 from gpnuts.adapters.links import Link, Values, intersect
 from gpnuts.adapters.parameters import Hyperparameter, load
-from gpnuts.adapters.priors import describe
+from gpnuts.adapters.wording import describe
 from gpnuts.errors import GPNutsError
 
 

@@ -111,7 +111,9 @@ class Workers(ExitStack):
         threads = chains_at_once(potentials, options)
         large = any(potential.uses_blas_threads for potential in potentials)
         self.enter_context(blas_threads.limit(count_cores() // threads if large else 1))
-        self._bar = self.enter_context(tqdm(total=0, disable=options.disable_progbar))
+        self._bar = self.enter_context(
+            tqdm(desc="Warm-up", total=0, disable=options.disable_progbar)
+        )
         self._executor = options.executor or self.enter_context(
             ThreadPoolExecutor(threads, THREAD_NAME)
         )

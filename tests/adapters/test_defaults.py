@@ -139,3 +139,9 @@ def test_a_held_parameter_keeps_its_value():
         X, values_of(world)[LENGTHSCALE].item()
     ) + model.likelihood.noise.item() * np.eye(10)
     assert world.log_prob(world.observations).item() == pytest.approx(gaussian(Y[:, 0], covariance))
+
+
+def test_rounding_error_is_not_shown_as_the_mean_of_a_prior():
+    model = gpnuts.fit_fully_bayesian(SingleTaskGP(X, Y[:, :1] + 0.3), disable_progbar=True)
+    assert model.train_targets.mean() != 0
+    assert model.hyperposterior.priors["mean_module.constant"].prior == "Normal(0, 1.9)"
