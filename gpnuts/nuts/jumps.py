@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import cdist
+from scipy.spatial import KDTree
 
 from gpnuts.nuts.metric import Metric
 
@@ -69,7 +69,7 @@ def estimate_jumps(groups: Sequence[np.ndarray], travel: np.ndarray, metric: Met
 
     centres = points @ readers.T
     standard = centres / centres.std(axis=0)
-    nearest = np.argsort(cdist(standard, standard), axis=1)[:, :NEIGHBOURS]
+    _, nearest = KDTree(standard).query(standard, min(NEIGHBOURS, len(centres)))
     widths = np.maximum(centres[nearest].std(axis=1), MIN_WIDTH)
     return Jumps(readers, whitener @ covariances, centres, widths)
 

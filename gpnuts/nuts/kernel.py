@@ -33,6 +33,7 @@ TYPICAL_ENERGY_ERROR = 2.0  # Beyond it, a point is too far out to inform the me
 STEP_JITTER = 0.1  # Keeps trajectories from resonating with the target.
 STEP_DAMPING, STEP_DELAY, STEP_MEMORY = 0.25, 10.0, 0.75  # Dual averaging's gamma, t0 and kappa.
 HOPELESS_ACCEPTANCE, STEP_CUT = 0.01, 4.0
+FAR_SQUARES = 80.0  # A jump lands further than this from its centre once in 10¹² attempts.
 
 # Helpers need no Python wrappers or reference counts, which would double the compile time.
 helper = numba.njit(
@@ -242,7 +243,10 @@ def proposal_density(jumps: tuple, slow: ndarray) -> float:
             gap = (slow[k] - centres[centre, k]) / widths[centre, k]
             squares += gap * gap
             volume *= widths[centre, k]
-        total += math.exp(-0.5 * squares) / volume
+            if squares > FAR_SQUARES:
+                break
+        else:
+            total += math.exp(-0.5 * squares) / volume
     return total
 
 

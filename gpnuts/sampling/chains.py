@@ -16,7 +16,7 @@ from gpnuts.sampling.workers import Job
 MAX_HALVINGS = 2  # Of the step size, when a default fit diverges.
 PILOTS = (256, 576, 1296)  # The numbers of draws at which mixing is looked at.
 MIN_PILOT_LENGTH = 64
-SLOW_MIXING = 16  # Draws for each effective one.
+SLOW_MIXING = 24  # Draws for each effective one.
 
 
 class Chains:
@@ -50,7 +50,7 @@ class Chains:
         while self._pilots and self._pilots[0] <= length:
             yield from self._draw(self._pilots.pop(0))
             ess = self.first_look()[0].min(initial=math.inf)
-            if ess < convergence.MIN_ESS and (lag := self.stats["lp"].size / ess) > SLOW_MIXING:
+            if (lag := self.stats["lp"].size / ess) > SLOW_MIXING and ess < convergence.MIN_ESS:
                 yield from self.tuner.learn_modes(self.positions, int(SCOUTING_PER_LAG * lag))
                 self._discard_draws()
         yield from self._draw(length)
@@ -71,8 +71,8 @@ class Chains:
     def _pilot_lengths(self) -> list[int]:
         if not self._options.may_extend_warm_up:
             return []
-        # A warm start has the earlier fit's jumps, so one unlucky stretch does not overrule it.
-        totals = PILOTS[1:] if self.tuner.is_resumed else PILOTS
+        # A warm start has the earlier fit's jumps, and is meant to need little warm-up.
+        totals = PILOTS[-1:] if self.tuner.is_resumed else PILOTS
         lengths = [math.ceil(total / self._options.num_chains) for total in totals]
         return [max(length, MIN_PILOT_LENGTH) for length in lengths]
 

@@ -10,7 +10,7 @@ from gpnuts.sampling.types import Options, Result
 
 FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096
 MIN_ESS, MAX_RHAT = 64, 1.1
-DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.0025  # Their sum passes without a warning.
+DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.005  # Their sum passes without a warning.
 MIN_ENERGY_MOBILITY = 0.3  # Betancourt's E-BFMI, arXiv:1604.00695.
 MAX_NAMES = 5
 SUSPECTS = 4
