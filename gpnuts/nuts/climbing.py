@@ -31,19 +31,16 @@ def climb(evaluate: Evaluate, starts: np.ndarray, steps: int) -> tuple[np.ndarra
         new_values, new_gradients = np.full_like(values, np.inf), gradients.copy()
         new_values[active], new_gradients[active] = evaluate((positions + moves)[active])
         gains = (new_values < values)[:, None]
-        moves, changes = np.where(gains, moves, 0), np.where(gains, new_gradients - gradients, 0)
-        curvatures = dot(moves, changes)
+        moves, new_gradients = np.where(gains, moves, 0), np.where(gains, new_gradients, gradients)
         with np.errstate(all="ignore"):
+            changes = new_gradients - gradients
+            curvatures = dot(moves, changes)
             # A pair without positive curvature gets no weight; there, a longer step is due.
-            pairs = [
-                *pairs[1 - MEMORY :],
-                (moves, changes, np.where(curvatures > 0, 1 / curvatures, 0)),
-            ]
-            scales = np.where(
-                curvatures > 0, curvatures / dot(changes, changes), scales * (1 + gains)
-            )
+            is_convex = curvatures > 0
+            pairs = [*pairs[1 - MEMORY :], (moves, changes, np.where(is_convex, 1 / curvatures, 0))]
+            scales = np.where(is_convex, curvatures / dot(changes, changes), scales * (1 + gains))
         shares = np.where(gains, np.minimum(4 * shares, 1), shares / 4)
-        positions, gradients = positions + moves, gradients + changes
+        positions, gradients = positions + moves, new_gradients
         values = np.minimum(values, new_values)
     return values, positions
 

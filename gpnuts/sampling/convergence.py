@@ -11,7 +11,7 @@ from gpnuts.sampling.types import Options, Result
 FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096
 MIN_ESS, MAX_RHAT = 64, 1.1
 DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.005  # Their sum passes without a warning.
-MIN_ENERGY_MOBILITY = 0.3  # Betancourt's E-BFMI, arXiv:1604.00695.
+MIN_ENERGY_MOBILITY = 0.3  # Known as E-BFMI. GP fits have 0.7 or more, and a funnel about 0.1.
 MAX_NAMES = 5
 SUSPECTS = 4
 
