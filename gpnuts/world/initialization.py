@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from gpnuts.world.densities import parameter_of
-from gpnuts.world.supports import bijection, is_discrete
+from gpnuts.world.supports import bijection, is_discrete, unconstrained_shape
 
 InitializeFn = Callable[[Distribution], Tensor]
 
@@ -21,6 +21,5 @@ def init_to_uniform(distribution: Distribution, radius: float = 2.0) -> Tensor:
     """A point whose unconstrained coordinates are uniform within `radius`; a draw if discrete."""
     if is_discrete(distribution):
         return distribution.sample()
-    transform = bijection(distribution)
-    shape = transform.inverse_shape(distribution.batch_shape + distribution.event_shape)
-    return transform((radius * (2 * torch.rand(shape) - 1)).to(parameter_of(distribution)))
+    coordinates = radius * (2 * torch.rand(unconstrained_shape(distribution)) - 1)
+    return bijection(distribution)(coordinates.to(parameter_of(distribution)))

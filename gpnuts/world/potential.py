@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from gpnuts.errors import GPNutsError
 from gpnuts.world.densities import without_validation
 from gpnuts.world.identifiers import RVIdentifier
-from gpnuts.world.supports import bijection, is_discrete
+from gpnuts.world.supports import bijection, is_discrete, unconstrained_shape
 from gpnuts.world.world import Values, Variable, World
 
 
@@ -53,7 +53,7 @@ class FlatPotential:
                     "MixtureSameFamily for example."
                 )
             declared = distribution.batch_shape + distribution.event_shape
-            shape = torch.Size(bijection(distribution).inverse_shape(declared))
+            shape = unconstrained_shape(distribution)
             self.layout[node] = Block(slice(self.dim, self.dim + shape.numel()), shape, declared)
             self.dim += shape.numel()
 

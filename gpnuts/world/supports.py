@@ -48,6 +48,13 @@ def bijection(distribution: Distribution) -> Transform:
     return biject_to(distribution.support)
 
 
+def unconstrained_shape(distribution: Distribution) -> torch.Size:
+    """The shape of the coordinates that `bijection` takes."""
+    transform, shape = bijection(distribution), distribution.batch_shape + distribution.event_shape
+    # An elementwise map keeps the shape. Asking torch would import SymPy, which is slow.
+    return torch.Size(transform.inverse_shape(shape)) if transform.codomain.event_dim else shape
+
+
 def is_discrete(distribution: Distribution) -> bool:
     """Whether the support is countable."""
     if type(distribution) is Independent or _hides_its_support(distribution):
