@@ -1,4 +1,4 @@
-"""Pictures of a fit. They need matplotlib: `pip install "gpnuts[plot]"`."""
+"""Pictures of a fit. They need matplotlib, from the extra `plot`."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def plot_relevance(
         found = [key for key in hyperposterior.draws if key.endswith("lengthscale")]
         if len(found) != 1:
             raise GPNutsError(
-                f"The model has {len(found)} lengthscales, so pass name=, one of: "
+                f"The model has {len(found) or 'no'} lengthscales, so pass name=, one of: "
                 f"{', '.join(found or hyperposterior.draws)}."
             )
         (name,) = found
@@ -153,6 +153,8 @@ def plot_predictive(
     if len(centre) != inputs.shape[-1]:
         raise GPNutsError(f"at has {len(centre)} values, but the model has {inputs.shape[-1]}.")
     low, high = limits or map(float, inputs[:, dim].aminmax())
+    if low == high:  # an input that the data never varies
+        low, high = low - 0.5, high + 0.5
     grid = np.linspace(low, high, GRID_POINTS)
     points = centre.repeat(GRID_POINTS, 1, 1)
     points[:, 0, dim] = torch.from_numpy(grid)

@@ -12,7 +12,7 @@ import gpytorch
 import pytest
 import torch
 from botorch.models import ModelListGP, fully_bayesian, fully_bayesian_multitask
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
 
 from gpnuts import GPNutsError
@@ -129,3 +129,14 @@ def test_ski_with_a_grid_that_follows_the_inputs():
     expected = predict(single_draw(build(), draw), [x], noisy=False)
     actual = tuple(moment[-1] for moment in moments(model.posterior(x)))
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
+
+
+def test_ski_follows_the_exact_gp_where_its_grid_has_to_move():
+    # GPyTorch's own SKI is no oracle there: it keeps its weights from the earlier grid.
+    kernel = gpytorch.kernels.GridInterpolationKernel(RBFKernel(), 200, 1)
+    model, x = fit(GP(*data(d=1), kernel), **SHORT), torch.tensor([[0.5], [1.2]]).double()
+    members = model.hyperposterior.members.items()
+    draw = {name.replace("base_kernel.", ""): value[-1] for name, value in members}
+    expected = predict(single_draw(GP(*data(d=1), RBFKernel()), draw), [x], noisy=False)
+    actual = tuple(moment[-1] for moment in moments(model.posterior(x)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)

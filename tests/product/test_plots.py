@@ -66,6 +66,15 @@ def test_predictive_of_a_log_outcome_stays_positive():
 
 
 @ignore_mixing
+def test_predictive_along_a_constant_input_has_a_range():
+    X, Y = sine_data(8, 2)
+    X[:, 1] = 0.25
+    model = gpnuts.fit_fully_bayesian(SingleTaskGP(X, Y), **BRIEF)
+    band = drawn(plot_predictive(model, 1).axes[0], "90%")
+    assert band[:, 0].min() < 0.25 < band[:, 0].max()
+
+
+@ignore_mixing
 def test_plotted_priors_are_truncated_and_pulled_back_to_the_parameter():
     kernel = gpytorch.kernels.RBFKernel(
         ard_num_dims=2,
