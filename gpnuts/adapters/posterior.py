@@ -103,7 +103,10 @@ class Posterior:
         guesses = starts.candidates(list(self.sites.values()), targets)
         positions = np.stack([self.position(guess).numpy() for guess in guesses])
         spans = [self.potential.layout[self.nodes[p]].span for p in self._cyclic()]
-        return starts.scatter(positions, spans)
+        *_, typical, rough, _ = positions
+        rows = max(observed.shape[-1] for observed in targets.values())
+        subsets = starts.subsets(typical, rough, rows)
+        return np.concatenate([starts.scatter(positions, spans), subsets])
 
     def problem(
         self, warm: dict[str, np.ndarray] | None, label: str, device: torch.device

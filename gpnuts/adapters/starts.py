@@ -13,6 +13,9 @@ from gpnuts.adapters.sites import Site
 Candidate = dict[Hyperparameter, Tensor]
 
 _NUM_PEAKS = 4
+_NUM_SUBSETS, _SUBSET_SIZE = 64, 4
+# With fewer lengthscales, or more rows for each, any climb finds the inputs that matter.
+_MANY_INPUTS, _AMPLE_ROWS = 12, 10
 # GPyTorch initialises these at random, and a seed alone should fix the draws.
 _RANDOM = (LinearMean, kernels.IndexKernel)
 
@@ -24,6 +27,8 @@ def is_cyclic(parameter: Hyperparameter) -> bool:
 
 def candidates(sites: list[Site], targets: Candidate) -> list[Candidate]:
     """Natural values for all sampled parameters, best guess first. They may be out of bounds.
+
+    The last three are typical values, the same with short lengthscales, and those with more noise.
 
     Args:
         sites: The sampled parameters.
@@ -112,3 +117,15 @@ def scatter(positions: np.ndarray, cyclic: list[slice]) -> np.ndarray:
     for span in cyclic:
         noise[: 2 * len(noise) // 3, span] = 0
     return np.concatenate([positions, copies + noise])
+
+
+def subsets(typical: np.ndarray, rough: np.ndarray, rows: int) -> np.ndarray:
+    """Positions `[k, dim]` that each guess at a few inputs which matter, if that is in doubt.
+
+    With many inputs, a climb that treats them alike ends among those that fit by chance.
+    """
+    count = np.count_nonzero(rough != typical)
+    if count < _MANY_INPUTS or rows >= _AMPLE_ROWS * count:
+        return np.empty((0, len(typical)))
+    is_short = np.random.default_rng(0).random((_NUM_SUBSETS, len(typical))) < _SUBSET_SIZE / count
+    return np.where(is_short, rough, typical)

@@ -20,6 +20,7 @@ Rounds = Sequence[tuple[int, int]]
 """For each round of climbing, how many points take part and how many gradients each gets."""
 
 PLAIN: Rounds = ((16, 12), (5, 16))
+WIDE: Rounds = ((80, 12), (16, 16), (5, 16))
 THOROUGH: Rounds = ((256, 6), (48, 12), (12, 30), (4, 100))
 PLAIN_SCOUTS: Rounds = ((2, 20),)
 THOROUGH_SCOUTS: Rounds = ((8, 15), (2, 40))
@@ -51,7 +52,8 @@ class Search:
 
     def modes(self, points: list[Point], multimodal: bool) -> list[Point]:
         """Return the best mode that screened points lead to, and then its rivals."""
-        points = self._race(points, THOROUGH if multimodal else PLAIN)
+        is_wide = len(points) > PLAIN[0][0]
+        points = self._race(points, THOROUGH if multimodal else WIDE if is_wide else PLAIN)
         modes = points[:1]
         for point in points[1:]:
             if len(modes) == MAX_MODES or point.value > modes[0].value + RIVAL_GAP:

@@ -59,3 +59,15 @@ def test_a_fast_wave_is_not_taken_for_noise(seed):
     y = torch.sin(5 * x) + 0.6 * torch.sin(55 * x) + torch.tensor(rng.normal(0, 0.01, 60))
     model = gpnuts.fit_fully_bayesian(Plain(x, y), seed=seed, disable_progbar=True)
     assert model.hyperposterior.draws["likelihood.noise_covar.noise"].max() < 1e-3
+
+
+@pytest.mark.parametrize("warmup_steps", [None, 100])
+@pytest.mark.parametrize(("n", "d", "seed"), [(30, 20, 1052), (50, 30, 1082)])
+def test_two_inputs_that_matter_only_together_are_found_among_many(n, d, seed, warmup_steps):
+    # Climbs that treat the inputs alike end 20 nats or more below, on inputs that fit by chance.
+    rng = np.random.default_rng(seed)
+    x, noise = torch.tensor(rng.random((n, d))), torch.tensor(rng.normal(0, 0.1, (n, 1)))
+    model = SingleTaskGP(x, torch.sin(9 * x[:, :1]) * torch.cos(5 * x[:, 1:2]) + noise)
+    gpnuts.fit_fully_bayesian(model, warmup_steps=warmup_steps, seed=0, disable_progbar=True)
+    lengthscales = model.hyperposterior.draws["covar_module.lengthscale"].reshape(-1, d)
+    assert lengthscales[:, :2].max() < 0.5 and lengthscales[:, 2:].median(dim=0).values.min() > 2
