@@ -111,6 +111,7 @@ def refit() -> str:
     rows = []
     for n, d in SAAS_SIZES[1:]:
         for kind in (gpnuts.SaasGP, SingleTaskGP):
+            timed_fit(kind(*data(8, 7)), seed=0)  # Fills the caches.
             cold, warm = [], []
             for seed in SEEDS:
                 cold.append(timed_fit(earlier := kind(*data(n, d, seed)), seed=seed))
