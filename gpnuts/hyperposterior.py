@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
-from gpnuts.export import to_inference_data
-from gpnuts.summary import Summary, summarize
+from gpnuts.report.arviz_data import to_inference_data
+from gpnuts.report.summary import Summary, summarize
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

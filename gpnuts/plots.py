@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpnuts.errors import GPNutsError, import_extra
 from gpnuts.hyperposterior import Hyperposterior
-from gpnuts.summary import elements, leading_elements
+from gpnuts.report.summary import elements, leading_elements
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

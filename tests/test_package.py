@@ -13,25 +13,25 @@ from gpnuts.errors import import_extra
 PACKAGE = Path(gpnuts.__file__).parent
 
 ENGINE = {"errors", "compiler", "world", "sampling"}
-RESULTS = {"errors", "hyperposterior", "summary", "export", "plots", "mixing"}
+RESULTS = {"errors", "hyperposterior", "report", "plots"}
 MAY_IMPORT = {
     "errors": set(),
-    "nuts": set(),
     "compiler": {"errors"},
     "world": {"errors", "compiler"},
-    "sampling": {"errors", "compiler", "nuts", "mixing"},
+    "sampling": {"errors", "compiler", "report"},
     **dict.fromkeys(RESULTS - {"errors"}, RESULTS),
-    "mixing": set(),
     "models": {"errors"},
-    "ensemble": {"errors", "hyperposterior"},
+    "modules": {"errors"},
+    "predict": {"errors", "modules", "ensemble"},
+    "ensemble": {"errors", "hyperposterior", "modules", "predict"},
     "acquisition": {"errors", "ensemble"},
-    "adapters": ENGINE | {"ensemble", "hyperposterior", "models"},
+    "adapters": ENGINE | {"ensemble", "hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},
     "ppl": ENGINE | RESULTS | {"adapters", "ensemble"},
     "ax": {"errors", "ensemble", "fit", "models", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}
-MUST_NOT_KNOW = {"nuts": GP_LIBRARIES | {"torch"}} | dict.fromkeys(ENGINE, GP_LIBRARIES)
+MUST_NOT_KNOW = dict.fromkeys(ENGINE, GP_LIBRARIES)
 
 
 def imports_of(path):

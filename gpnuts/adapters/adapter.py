@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from gpnuts import ensemble
-from gpnuts.adapters import marginal, plates, results, warm
+from gpnuts.adapters import batches, results, resuming
 from gpnuts.adapters.botorch_bayesian import equivalent_model
 from gpnuts.adapters.checks import check_kind, check_model
-from gpnuts.adapters.copying import host_copy, parameter_paths
+from gpnuts.adapters.host import host_copy, parameter_paths
+from gpnuts.adapters.likelihoods import marginal
 from gpnuts.adapters.posterior import Posterior, gps_in
-from gpnuts.adapters.priors import unregistered_priors
+from gpnuts.adapters.priors.terms import unregistered_priors
 from gpnuts.ensemble.conversion import children_of
 from gpnuts.ensemble.loaded import is_botorch_bayesian, load_members
 from gpnuts.ensemble.single import learned_buffers
@@ -64,13 +65,13 @@ class Adapter:
             label: Tells this model's quantities from those of others in the same fit.
         """
         own = getattr(self.models[0], "hyperposterior", None)
-        if warm_start is None and own is not None and not warm.difference(self.posterior, own):
+        if warm_start is None and own is not None and not resuming.difference(self.posterior, own):
             warm_start = own
         if self._template is not None:
-            self._parts = plates.split(self.posterior, self._template, self._originals)
-        states: list[warm.State | None] = [None] * len(self._parts)
+            self._parts = batches.split(self.posterior, self._template, self._originals)
+        states: list[resuming.State | None] = [None] * len(self._parts)
         if warm_start is not None:
-            states = warm.resume(self.posterior, self._parts, warm_start)
+            states = resuming.resume(self.posterior, self._parts, warm_start)
         entries = [f"batch entry {list(index)}: " for index in np.ndindex(self._batch_shape)]
         labels = entries if len(self._parts) > 1 else [""]
         return [
@@ -93,7 +94,7 @@ class Adapter:
                 priors=results.renamed(priors, whole, gp),
                 diagnostics=results.diagnostics(sampled),
                 sample_stats=results.sample_stats(sampled),
-                warm=warm.remember(whole, self._parts, [result.warm for result in sampled]),
+                warm=resuming.remember(whole, self._parts, [result.warm for result in sampled]),
             )
             if is_botorch_bayesian(model):
                 load_members(model, hyperposterior)

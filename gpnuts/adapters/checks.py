@@ -12,7 +12,7 @@ from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor
 
-from gpnuts.adapters.marginal import event_shape
+from gpnuts.adapters.likelihoods.marginal import event_shape
 from gpnuts.errors import GPNutsError
 
 MAX_OBSERVATIONS = 10_000

@@ -10,14 +10,15 @@ from gpytorch.models import ExactGP
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
-from gpnuts.adapters import marginal, starts
-from gpnuts.adapters.claims import sort_priors
-from gpnuts.adapters.defaults import Defaults
-from gpnuts.adapters.links import Values, probe
+from gpnuts.adapters import starts
+from gpnuts.adapters.likelihoods import marginal
 from gpnuts.adapters.parameters import Hyperparameter, find_parameters, is_weight, load
-from gpnuts.adapters.priors import PriorTerm, Redirect, find_priors
+from gpnuts.adapters.priors.assignment import sort_priors
+from gpnuts.adapters.priors.conditionals import Law, Site
+from gpnuts.adapters.priors.defaults import Defaults
+from gpnuts.adapters.priors.monotone import Values, probe
+from gpnuts.adapters.priors.terms import PriorTerm, Redirect, find_priors
 from gpnuts.adapters.quantities import Quantities
-from gpnuts.adapters.sites import Law, Site
 from gpnuts.errors import GPNutsError
 from gpnuts.sampling import Problem
 from gpnuts.world import (

@@ -8,8 +8,8 @@ import numpy as np
 from gpytorch import kernels
 from torch import Tensor, nn
 
-from gpnuts.adapters.links import Values
 from gpnuts.adapters.parameters import Hyperparameter, load
+from gpnuts.adapters.priors.monotone import Values
 
 NATURAL, SHOWN, DERIVED, COVARIANCE, LOG_LIKELIHOOD = range(5)
 Key = tuple[int, str]

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpnuts.adapters import plates
-from gpnuts.adapters.links import Link
+from gpnuts.adapters import batches
 from gpnuts.adapters.posterior import Posterior
-from gpnuts.adapters.prior_samples import prior_samples
+from gpnuts.adapters.priors.conditionals import Site
+from gpnuts.adapters.priors.descriptions import describe
+from gpnuts.adapters.priors.monotone import Link
+from gpnuts.adapters.priors.simulation import prior_samples
 from gpnuts.adapters.quantities import DERIVED, NATURAL, SHOWN, Key
-from gpnuts.adapters.sites import Site
-from gpnuts.adapters.wording import describe
 from gpnuts.ensemble import evenly_spaced
 from gpnuts.hyperposterior import Diagnostics, PriorInfo, Role
 from gpnuts.sampling import Result
@@ -25,7 +25,7 @@ def gather(whole: Posterior, results: list[Result], batch_shape: torch.Size) -> 
     """Each quantity's draws for the whole batch, `[chain, draw, *shape]`."""
     columns = zip(*(result.reports for result in results), strict=True)
     return {
-        key: torch.from_numpy(np.ascontiguousarray(plates.join(list(column), batch_shape)))
+        key: torch.from_numpy(np.ascontiguousarray(batches.join(list(column), batch_shape)))
         for key, column in zip(whole.quantities.keys, columns, strict=True)
     }
 

@@ -6,9 +6,9 @@ from gpytorch import kernels
 from gpytorch.means import LinearMean
 from torch import Tensor
 
-from gpnuts.adapters.defaults import median
 from gpnuts.adapters.parameters import Hyperparameter
-from gpnuts.adapters.sites import Site
+from gpnuts.adapters.priors.conditionals import Site
+from gpnuts.adapters.priors.defaults import median
 
 Candidate = dict[Hyperparameter, Tensor]
 

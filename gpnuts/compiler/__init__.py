@@ -10,12 +10,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from gpnuts.compiler.gaussian import gaussian_log_density
-from gpnuts.compiler.inductor import InductorFailed, InductorPotential
-from gpnuts.compiler.native import NativePotential
+from gpnuts.compiler.backends.inductor import InductorFailed, InductorPotential
+from gpnuts.compiler.backends.machine_code import NativePotential
 from gpnuts.compiler.potential import Evaluator, Potential
-from gpnuts.compiler.recorder import Density, record
-from gpnuts.compiler.recording import TraceInvalid
+from gpnuts.compiler.primitives.gaussian import gaussian_log_density
+from gpnuts.compiler.trace.recorder import Density, record
+from gpnuts.compiler.trace.structure import TraceInvalid
 from gpnuts.errors import GPNutsError, warn
 
 __all__ = [

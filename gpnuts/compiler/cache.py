@@ -15,7 +15,7 @@ import platformdirs
 import scipy
 import torch
 
-from gpnuts.compiler.machine import processor
+from gpnuts.compiler.native.jit import processor
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def directory() -> Path:
 
 @functools.cache
 def _toolchain() -> bytes:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     versions = (torch.__version__, llvmlite.__version__, scipy.__version__, processor())
     return hashlib.sha256(sources + repr(versions).encode()).digest()
 

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from gpnuts.compiler import graph as g
-from gpnuts.compiler import linear_algebra as la
 from gpnuts.compiler.graph import Node, Operand, pointwise, total, where
+from gpnuts.compiler.primitives import matrices as la
 
 INSTRUCTIONS = (
     *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"),

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpnuts.compiler.aot import joint_graph
-from gpnuts.compiler.recorder import Density, record
-from gpnuts.compiler.recording import TraceInvalid
+from gpnuts.compiler.trace.aot import joint_graph
+from gpnuts.compiler.trace.recorder import Density, record
+from gpnuts.compiler.trace.structure import TraceInvalid
 from gpnuts.errors import GPNutsError
 
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)

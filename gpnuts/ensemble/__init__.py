@@ -2,9 +2,9 @@
 
 from gpnuts.ensemble import paths  # noqa: F401  (registers pathwise sampling for ensembles)
 from gpnuts.ensemble.conversion import convert, is_ensemble, unfit
-from gpnuts.ensemble.copying import restored_on_failure
 from gpnuts.ensemble.members import evenly_spaced, member_models, select_members
 from gpnuts.ensemble.state import is_ensemble_state, load_state_dict
+from gpnuts.modules.copying import restored_on_failure
 
 __all__ = [
     "convert",

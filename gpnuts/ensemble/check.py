@@ -19,7 +19,7 @@ from torch import Tensor
 from gpnuts.ensemble.layout import Layout, expand_batch
 from gpnuts.ensemble.normals import noise_covariance
 from gpnuts.ensemble.predicting import own_posterior
-from gpnuts.ensemble.predictor import prior_blocks
+from gpnuts.predict.predictor import prior_blocks
 
 PARTS = ("input_transform", "forward", "likelihood")
 

@@ -10,7 +10,6 @@ from gpytorch.models import IndependentModelList
 from torch import Tensor
 
 from gpnuts.ensemble.check import PARTS, Check, quietly
-from gpnuts.ensemble.copying import ModuleT, in_double, private_copy, restored_on_failure
 from gpnuts.ensemble.exact import StackedExactGP
 from gpnuts.ensemble.layout import Layout, event_rank_of
 from gpnuts.ensemble.loaded import Loaded, unload
@@ -26,6 +25,7 @@ from gpnuts.ensemble.stacking import (
     unstack_members,
 )
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.copying import ModuleT, in_double, private_copy, restored_on_failure
 
 
 def convert(model: ModuleT, raw_members: Mapping[str, Tensor], hyperposterior: Any) -> ModuleT:

@@ -9,11 +9,11 @@ from gpytorch import settings
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpnuts.ensemble.copying import as_double, in_double, private_copy, restored_on_failure
 from gpnuts.ensemble.layout import concatenate, expand_batch
-from gpnuts.ensemble.predictor import Predictor
 from gpnuts.ensemble.stacking import fixed_noise_of, layout_of
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.copying import as_double, in_double, private_copy, restored_on_failure
+from gpnuts.predict.predictor import Predictor
 
 Inputs = Tensor | Sequence[Tensor]
 

@@ -12,12 +12,12 @@ from botorch.models.transforms.input import ChainedInputTransform, Normalize, Wa
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 
-from gpnuts.ensemble.copying import clear_cache, private_copy, restored_on_failure
 from gpnuts.ensemble.model import Ensemble
-from gpnuts.ensemble.saving import extra_state
+from gpnuts.ensemble.payload import extra_state
 from gpnuts.ensemble.stacking import mix_in
 from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior
+from gpnuts.modules.copying import clear_cache, private_copy, restored_on_failure
 
 METADATA_KEY = "gpnuts"
 

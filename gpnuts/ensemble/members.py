@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from gpnuts.ensemble.conversion import children_of, convert, is_ensemble
-from gpnuts.ensemble.copying import ModuleT, private_copy, restored_on_failure
 from gpnuts.ensemble.loaded import Loaded, load_members
 from gpnuts.ensemble.single import member_model
 from gpnuts.ensemble.stacking import layout_of
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.copying import ModuleT, private_copy, restored_on_failure
 
 
 def member_models(model: ModuleT) -> list[ModuleT]:

@@ -11,14 +11,14 @@ from torch import Size, Tensor
 from torch.nn import Module
 
 from gpnuts.ensemble.conditioning import Conditioning
-from gpnuts.ensemble.copying import clear_cache, private_copy
 from gpnuts.ensemble.looped import stack_each_member
 from gpnuts.ensemble.normals import dense_moments, flat_normal
+from gpnuts.ensemble.payload import EXTRA_KEYS, extra_state
 from gpnuts.ensemble.predicting import Unsupported
-from gpnuts.ensemble.saving import EXTRA_KEYS, extra_state
 from gpnuts.ensemble.single import member_model
 from gpnuts.ensemble.stacking import layout_of, original_of, original_values
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.copying import clear_cache, private_copy
 
 
 class Ensemble(Conditioning):

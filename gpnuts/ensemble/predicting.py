@@ -15,10 +15,10 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpnuts.ensemble.layout import Layout, expand_batch
-from gpnuts.ensemble.mixture import as_mixture
 from gpnuts.ensemble.normals import normal
 from gpnuts.ensemble.stacking import layout_of
 from gpnuts.errors import GPNutsError
+from gpnuts.predict.mixture import as_mixture
 
 
 class Unsupported(GPNutsError, NotImplementedError):

@@ -9,8 +9,8 @@ from gpytorch.utils.grid import ScaleToBounds
 from torch import Tensor
 from torch.nn import Parameter
 
-from gpnuts.ensemble.copying import private_copy
 from gpnuts.ensemble.stacking import fixed_noise_of, layout_of, unstack_members
+from gpnuts.modules.copying import private_copy
 
 # What an ensemble has besides the attributes of the unfitted model.
 OWN_ATTRIBUTES = ("hyperposterior", "_loops_forward", "_given_noise", "_was_training")

@@ -16,8 +16,8 @@ from gpytorch.means import Mean
 from torch import Size, Tensor
 from torch.nn import Module, Parameter
 
-from gpnuts.ensemble.copying import Record, clear_cache
 from gpnuts.ensemble.layout import Layout
+from gpnuts.modules.copying import Record, clear_cache
 
 Values = Mapping[str, Tensor]
 

@@ -13,12 +13,12 @@ from torch.nn import Module
 
 from gpnuts.ensemble.check import quietly
 from gpnuts.ensemble.conversion import install, unfit, unfitted_layout
-from gpnuts.ensemble.copying import ModuleT, restored_on_failure
 from gpnuts.ensemble.loaded import is_botorch_bayesian, restore, with_metadata
-from gpnuts.ensemble.saving import EXTRA_KEYS, VERSION_KEY, holds_saved_data, read_payload
+from gpnuts.ensemble.payload import EXTRA_KEYS, VERSION_KEY, holds_saved_data, read_payload
 from gpnuts.ensemble.stacking import fixed_noise_of, member_values
 from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior
+from gpnuts.modules.copying import ModuleT, restored_on_failure
 
 
 def load_state_dict(model: ModuleT, state_dict: Mapping[str, Tensor]) -> ModuleT:

@@ -12,7 +12,7 @@ import torch
 
 from gpnuts.adapters.results import diagnostics
 from gpnuts.errors import GPNutsError, warn
-from gpnuts.ppl.program import Program
+from gpnuts.ppl.problem import Program
 from gpnuts.ppl.samples import MonteCarloSamples
 from gpnuts.sampling import Options, sample
 from gpnuts.world import RVIdentifier, init_to_uniform

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gpnuts.adapters.marginal import dense_settings
+from gpnuts.adapters.likelihoods.marginal import dense_settings
 
 
 def _cholesky_ex(*args: Any, **options: Any) -> Any:

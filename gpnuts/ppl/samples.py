@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
-from gpnuts.export import to_inference_data
 from gpnuts.hyperposterior import Diagnostics
+from gpnuts.report.arviz_data import to_inference_data
 from gpnuts.world import RVIdentifier
 
 

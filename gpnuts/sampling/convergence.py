@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpnuts.mixing import ess_and_rhat, normal_scores
+from gpnuts.report.ess import ess_and_rhat, normal_scores
 from gpnuts.sampling.types import Options, Result
 
 FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096

@@ -10,8 +10,8 @@ import torch
 from gpnuts.compiler import Potential, TraceInvalid, compile_density
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.sampling import convergence
-from gpnuts.sampling.chains import Chains
-from gpnuts.sampling.tuner import NO_FINITE_START
+from gpnuts.sampling.draws import Chains
+from gpnuts.sampling.schedule import NO_FINITE_START
 from gpnuts.sampling.types import Options, Problem, Result
 from gpnuts.sampling.workers import Job, Workers, chains_at_once
 

@@ -13,8 +13,8 @@ from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from gpnuts.compiler import Potential
-from gpnuts.nuts.chain import Chain, Draws, Monitor, Runner
-from gpnuts.nuts.kernel import compiled_run
+from gpnuts.sampling.nuts.chain import Chain, Draws, Monitor, Runner
+from gpnuts.sampling.nuts.kernel import compiled_run
 from gpnuts.sampling.types import Options
 
 POLL_SECONDS = 0.1

@@ -1,10 +1,10 @@
 """Random variables, the worlds that give them values, and a potential on flat coordinates."""
 
 from gpnuts.world.densities import DenseNormal, without_validation
+from gpnuts.world.flat import FlatPotential
 from gpnuts.world.identifiers import RVIdentifier, functional, random_variable
 from gpnuts.world.initialization import init_from_prior, init_to_uniform
 from gpnuts.world.plates import plate
-from gpnuts.world.potential import FlatPotential
 from gpnuts.world.world import Variable, World
 
 __all__ = [

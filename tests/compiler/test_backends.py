@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from gpnuts import GPNutsError, GPNutsWarning
-from gpnuts.compiler import TraceInvalid, compile_density, torch_internals
+from gpnuts.compiler import TraceInvalid, compile_density
 from gpnuts.compiler.potential import SIGNATURE
+from gpnuts.compiler.trace import torch_internals
 
 START = np.array([1.0, 2.0])
 

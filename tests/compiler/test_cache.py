@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpnuts.compiler import compile_density, native
+from gpnuts.compiler import compile_density
+from gpnuts.compiler.backends import machine_code
 from gpnuts.compiler.cache import cached
 
 
@@ -75,7 +76,7 @@ def test_sizes_and_literals_that_coincide_share_one_compilation(monkeypatch):
         assert value == pytest.approx(density(torch.tensor(point))[0].item(), rel=1e-12)
 
     potential(3, 3, 3.0)
-    native._load.cache_clear()
-    monkeypatch.setattr(native, "build", lambda _: pytest.fail("compiled again"))
+    machine_code._load.cache_clear()
+    monkeypatch.setattr(machine_code, "build", lambda _: pytest.fail("compiled again"))
     for n, d, scale in [(2, 3, 0.5), (4, 2, 4.0), (6, 3, 1.0), (9, 5, 0.0)]:
         potential(n, d, scale)

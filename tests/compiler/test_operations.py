@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from torch import linalg, special
 
 from gpnuts.compiler import compile_density, gaussian_log_density
+from gpnuts.compiler.backends.replay import replayer
 from gpnuts.compiler.operations import SCALAR_FUNCTIONS, VECTORISED
-from gpnuts.compiler.recorder import record
-from gpnuts.compiler.replay import replayer
-
-from .compare import assert_matches_torch, density_of
+from gpnuts.compiler.trace.recorder import record
+from tests.compiler.compare import assert_matches_torch, density_of
 
 INDEX = torch.tensor([2, 0, 2, -1])
 PLACES = torch.tensor([[0, 2, 2, 1, 4], [1, 1, 0, 3, 3], [4, 0, 1, 2, 2]])

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from gpnuts.compiler import gaussian_log_density
-
-from .compare import assert_matches_torch
+from tests.compiler.compare import assert_matches_torch
 
 UNARY = [
     *(torch.sin, torch.tanh, torch.sigmoid, torch.square, torch.neg, torch.nn.functional.softplus),

@@ -6,8 +6,9 @@ from botorch.models import SingleTaskGP
 from torch.testing import assert_close
 
 from gpnuts import GPNutsError
-from gpnuts.ensemble import convert, looped, predictor
+from gpnuts.ensemble import convert, looped
 from gpnuts.ensemble import model as ensemble_model
+from gpnuts.predict import predictor
 from tests.ensemble.zoo import (
     MODELS,
     IndexingKernel,

@@ -7,7 +7,7 @@ from torch import tensor
 
 import gpnuts.ppl as bm
 from gpnuts import GPNutsError
-from tests.ppl.helpers import infer, variable
+from tests.ppl.programs import infer, variable
 
 
 @bm.random_variable

@@ -6,7 +6,7 @@ import torch.distributions as dist
 from torch import tensor
 
 import gpnuts.ppl as bm
-from tests.ppl.helpers import assert_mean, assert_same_distribution, infer, variable
+from tests.ppl.programs import assert_mean, assert_same_distribution, infer, variable
 
 # Heavy tails and hard edges make a few transitions diverge; the draws are what is judged.
 pytestmark = pytest.mark.filterwarnings("ignore:.*diverge:gpnuts.GPNutsWarning")

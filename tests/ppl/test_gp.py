@@ -17,7 +17,7 @@ from scipy import stats
 import gpnuts.ppl as bm
 from gpnuts import GPNutsError
 from gpnuts.ppl.gp import SimpleGP, bm_sample_from_prior, make_prior_random_variables
-from tests.ppl.helpers import assert_mean, infer, variable, weighted_mean
+from tests.ppl.programs import assert_mean, infer, variable, weighted_mean
 
 X = torch.linspace(0, 1, 11)
 Y = torch.sin(2 * math.pi * X) + 0.2 * torch.cos(40 * X)

@@ -9,7 +9,7 @@ from torch import tensor
 
 import gpnuts.ppl as bm
 from gpnuts import GPNutsWarning
-from tests.ppl.helpers import assert_mean, infer, variable, weighted_mean
+from tests.ppl.programs import assert_mean, infer, variable, weighted_mean
 
 # Runs of a few draws, made for their shapes or their bits, have not converged.
 short_run = pytest.mark.filterwarnings("ignore::gpnuts.GPNutsWarning")

@@ -6,7 +6,7 @@ import torch.distributions as dist
 from torch import tensor
 
 import gpnuts.ppl as bm
-from tests.ppl.helpers import assert_mean, infer, variable, weighted_mean
+from tests.ppl.programs import assert_mean, infer, variable, weighted_mean
 
 X = tensor([0.0, 0.4, 1.1, 2.0])
 NUM_PRIOR_DRAWS = 200_000

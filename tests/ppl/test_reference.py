@@ -7,7 +7,7 @@ import torch
 import torch.distributions as dist
 
 import gpnuts.ppl as bm
-from tests.ppl.helpers import assert_mean, infer, variable
+from tests.ppl.programs import assert_mean, infer, variable
 
 
 def half_normal(scale):

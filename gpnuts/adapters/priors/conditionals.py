@@ -1,0 +1,101 @@
+"""Each sampled parameter's distribution, given the parameters that its prior depends on."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gpytorch.priors import SmoothedBoxPrior
+from torch import Tensor
+from torch.distributions import Distribution, Normal, constraints
+
+from gpnuts.adapters.coordinates import Bounds, Chart, Walls
+from gpnuts.adapters.parameters import Hyperparameter, load
+from gpnuts.adapters.priors.descriptions import describe
+from gpnuts.adapters.priors.monotone import Link, Values, intersect
+from gpnuts.errors import GPNutsError
+
+
+class Law(Distribution):
+    """A log density over a whole tensor, known up to the constant that truncation changes."""
+
+    arg_constraints: dict[str, constraints.Constraint] = {}
+
+    def __init__(
+        self, like: Tensor, support: constraints.Constraint, log_prob: Callable[[Tensor], Tensor]
+    ) -> None:
+        self.like, self._support, self._log_prob = like, support, log_prob
+        super().__init__(event_shape=like.shape, validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        """Where the density is positive."""
+        return self._support
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log density, a scalar."""
+        return self._log_prob(value)
+
+
+class Site:
+    """A sampled parameter with its priors.
+
+    Args:
+        parameter: The parameter.
+        links: The priors that are elementwise monotone in it.
+        default: The prior for the elements in `unclaimed`, and the parameter's typical size.
+        unclaimed: The mask of the elements that no link claims.
+        probes: A valid value for each trainable parameter.
+
+    Attributes:
+        parents: The parameters that its priors depend on.
+        bounds: Its constraint's bounds, intersected with the supports that no parent moves.
+    """
+
+    def __init__(
+        self,
+        parameter: Hyperparameter,
+        links: list[Link],
+        default: Distribution,
+        unclaimed: Tensor,
+        probes: Values,
+    ) -> None:
+        self.parameter, self.links, self.default = parameter, links, default
+        self.unclaimed = unclaimed
+        self.uses_default = bool(unclaimed.any())
+        self.parents = list(dict.fromkeys(parent for link in links for parent in link.parents))
+        self._moving = [link for link in links if link.parents and link.is_restrictive]
+        load(probes)
+        self.bounds = self._fixed_bounds([link for link in links if not link.parents])
+        self.chart = Chart.between(*intersect(self.bounds, self._moving))
+        boxes = [link for link in links if isinstance(link.term.prior, SmoothedBoxPrior)]
+        if boxes and boxes[0].source is None:
+            box = boxes[0].term.prior
+            walls = (side.expand_as(unclaimed[None])[0] for side in (box.a, box.b, box.sigma))
+            self.chart.walls = Walls.at(Bounds(*self.bounds), *walls)
+        elif isinstance(default, Normal):
+            self.chart.center, self.chart.scale = default.loc, default.scale
+
+    def law(self, parents: Values) -> Law:
+        """The parameter's distribution, given its parents' values."""
+        load(parents)
+        support = Bounds(*intersect(self.bounds, self._moving), self.chart)
+        return Law(self.parameter.lower, support, partial(self._log_prob, parents))
+
+    def _log_prob(self, parents: Values, value: Tensor) -> Tensor:
+        load(parents)
+        terms = [link.log_prob(value) for link in self.links]
+        if self.uses_default:
+            by_element = self.default.log_prob(value)
+            terms.append((by_element.where(self.unclaimed, 0.0) if terms else by_element).sum())
+        return sum(terms[1:], terms[0])
+
+    def _fixed_bounds(self, links: list[Link]) -> tuple[Tensor, Tensor]:
+        own = self.parameter.lower, self.parameter.upper
+        lower, upper = intersect(own, links)
+        if not (lower < upper).all():
+            priors = " and ".join(describe(link.term.prior) for link in links)
+            raise GPNutsError(
+                f"No value of {self.parameter.name} lies both within its bounds, "
+                f"[{own[0].max():.3g}, {own[1].min():.3g}], and in the support of its prior, "
+                f"{priors}. Widen the constraint or change the prior."
+            )
+        return lower, upper

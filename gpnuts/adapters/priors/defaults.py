@@ -1,0 +1,221 @@
+"""Proper, weakly informative priors for parameters that have none. docs/priors.md lists them."""
+
+import math
+from typing import Any
+
+import torch
+from botorch.models.kernels.categorical import CategoricalKernel
+from gpytorch import kernels
+from gpytorch.means import Mean
+from gpytorch.models import ExactGP
+from torch import Tensor, nn
+from torch.distributions import Distribution, LogNormal, Normal, TransformedDistribution, Uniform
+
+from gpnuts.adapters.coordinates import Bounds, Coordinates
+from gpnuts.adapters.likelihoods.marginal import event_shape
+from gpnuts.adapters.parameters import Hyperparameter
+
+# Parameters that set the variance of their kernel.
+_AMPLITUDES = {"outputscale", "variance", "constant", "mixture_weights", "covar_factor"}
+# Kernels whose lengthscale divides a number that has no units.
+_UNITLESS = (kernels.PeriodicKernel, CategoricalKernel)
+_WIDE = 2.0
+
+
+class Defaults:
+    """The default priors of one model. Each output or batch entry is scaled to its own data.
+
+    Args:
+        model: A rehearsed private copy.
+        parameters: Those that are sampled.
+    """
+
+    def __init__(self, model: ExactGP, parameters: list[Hyperparameter]) -> None:
+        self.batch_shape = batch_shape = model.marginal_batch_shape
+        event = event_shape(model)
+        targets = model.train_targets.double().expand(*batch_shape, *event)
+        by_task = targets if len(event) == 2 else targets[..., None]
+        pooled = by_task.flatten(-2)[..., None]
+        # Without a mean to learn, the kernel has to explain the targets' level too.
+        has_mean = any(isinstance(parameter.owner, Mean) for parameter in parameters)
+        self.level, self.deviation = _mean(pooled), _deviation(pooled)
+        self.variance = _deviation(by_task) ** 2
+        self.power = self.variance if has_mean else _mean_square(by_task)
+        amplified = {p.owner for p in parameters if p.attribute in _AMPLITUDES}
+        self.carriers = _carriers(model, amplified)
+
+    def __call__(self, parameter: Hyperparameter) -> Distribution:
+        """The default prior, with the parameter's shape. Its bounds truncate it."""
+        if (parameter.lower >= 0).all() and (known := self._positive(parameter)):
+            median, spread = known
+            return LogNormal(self._arrange(median.log(), parameter), spread, validate_args=False)
+        if known_real := self._real(parameter):
+            loc, scale = (self._arrange(item, parameter) for item in known_real)
+            return Normal(loc, scale, validate_args=False)
+        return self._unknown(parameter)
+
+    def _positive(self, parameter: Hyperparameter) -> tuple[Tensor, float] | None:
+        """The median, `[*batch, 1 or k]`, and the spread of the logarithm."""
+        owner, name = parameter.owner, parameter.attribute
+        one = torch.ones_like(self.level)
+        if name in ("noise", "task_noises"):
+            return self.variance / 50, 2.5
+        if name in ("concentration0", "concentration1"):
+            return one, math.sqrt(0.75)
+        if not isinstance(owner, kernels.Kernel):
+            return None
+        power = self.power if owner in self.carriers else one
+        if isinstance(owner, kernels.IndexKernel):
+            power = one if getattr(owner, "unit_scale_for_target", False) else power
+            if name == "covar_factor":
+                return (power / owner.covar_factor.shape[-1]).sqrt()[..., None], 1.0
+            return power / 4, 1.5
+        if (inputs := self._inputs(owner)) is None:
+            return None
+        span = _span(inputs)
+        size = _mean_square(inputs).sum(-1, keepdim=True)
+        is_ard = parameter.shape[-1:] == span.shape[-1:]
+        diameter = span * math.sqrt(span.shape[-1]) if is_ard else span.norm(dim=-1, keepdim=True)
+        match name:
+            case "lengthscale":
+                return (one if isinstance(owner, _UNITLESS) else diameter / 2), math.sqrt(3)
+            case "period_length":
+                return span / 5, 1.5
+            case "mixture_means":
+                return 5 / span, _WIDE
+            case "mixture_scales":
+                return 1 / span, _WIDE
+            case "mixture_weights":
+                return power ** (1 / span.shape[-1]) / parameter.shape[-1], _WIDE
+            case "variance" if isinstance(owner, kernels.LinearKernel):
+                ard_size = _mean_square(inputs) * span.shape[-1]
+                return power / (ard_size if is_ard else size), _WIDE
+            case "offset" if isinstance(owner, kernels.PolynomialKernel):
+                return size, _WIDE
+            case "outputscale" | "variance" | "constant":
+                base = getattr(owner, "base_kernel", None)
+                if base is not None and isinstance(base, kernels.PolynomialKernel):
+                    power = power / (2 * size) ** base.power
+                return power, _WIDE
+        return None
+
+    def _real(self, parameter: Hyperparameter) -> tuple[Tensor, Tensor] | None:
+        """The mean and the standard deviation, each `[*batch, 1 or k]` or `[*batch, k, 1]`."""
+        owner, name = parameter.owner, parameter.attribute
+        zero = torch.zeros_like(self.level)
+        if name == "task_noise_covar_factor":
+            return zero, (self.variance / 10).sqrt()[..., None]
+        if isinstance(owner, kernels.IndexKernel) and name == "covar_factor":
+            power = self.power if owner in self.carriers else zero + 1
+            return zero, (power / parameter.shape[-1]).sqrt()[..., None]
+        if not isinstance(owner, Mean) or (inputs := self._inputs(owner)) is None:
+            return None
+        match name:
+            case "constant":
+                return self.level, _WIDE * self.deviation
+            case "weights":
+                return zero, (_WIDE * self.deviation / _deviation(inputs))[..., None]
+            case "bias":
+                # The slopes' uncertainty, carried from the inputs' center to their origin.
+                reach = 1 + (_mean(inputs) / _deviation(inputs)).square().sum(-1, keepdim=True)
+                return self.level, _WIDE * self.deviation * reach.sqrt()
+        return None
+
+    def _unknown(self, parameter: Hyperparameter) -> Distribution:
+        """All that tells the units of any other parameter is the value that it was given."""
+        lower, upper, initial = parameter.lower, parameter.upper, parameter.initial
+        if (upper - lower).isfinite().all():
+            return Uniform(lower, upper, validate_args=False)
+        coordinates = Coordinates(Bounds(lower, upper))
+        center = coordinates.inv(initial).nan_to_num(0, 0, 0)
+        unit = torch.ones_like(center)
+        if isinstance(parameter.owner, Mean):
+            unit = unit.maximum(self._arrange(self.level.abs() + self.deviation, parameter))
+        unbounded = lower.isinf() & upper.isinf()
+        spread = _WIDE * center.abs().maximum(unit).where(unbounded, 1.0)
+        normal = Normal(center, spread, validate_args=False)
+        if unbounded.all():
+            return normal
+        if (lower == 0).all() and upper.isinf().all():
+            return LogNormal(center, spread, validate_args=False)
+        return ShiftedLogNormal(normal, coordinates, validate_args=False)
+
+    def _inputs(self, module: Any) -> Tensor | None:
+        """What a kernel or mean was called on, `[*batch, n, d]`."""
+        inputs = module.seen_inputs
+        if inputs is None or inputs.ndim < 2:
+            return None
+        if inputs.shape[:-2] != self.batch_shape:
+            inputs = inputs.flatten(0, -2)
+        return inputs.double().expand(*self.batch_shape, *inputs.shape[-2:])
+
+    def _arrange(self, statistic: Tensor, parameter: Hyperparameter) -> Tensor:
+        """Broadcast `[*batch, ...]` to the parameter, averaging along dimensions that it lacks."""
+        rank = len(self.batch_shape)
+        if parameter.shape[:rank] != self.batch_shape:
+            statistic, rank = statistic.flatten(0, rank - 1).mean(0), 0
+        while statistic.ndim > len(parameter.shape):
+            statistic = statistic.mean(rank)
+        while statistic.ndim < len(parameter.shape):
+            statistic = statistic.unsqueeze(rank)
+        for dim, size in enumerate(parameter.shape):
+            if statistic.shape[dim] != size:
+                statistic = statistic.mean(dim, keepdim=True)
+        return statistic.expand(parameter.shape)
+
+
+class ShiftedLogNormal(TransformedDistribution):
+    """A normal distribution in the sampler's coordinates: log-normal in the distance to a bound."""
+
+    arg_constraints = Normal.arg_constraints
+    base_dist: Normal
+
+    @property
+    def loc(self) -> Tensor:
+        """The mean of the coordinate."""
+        return self.base_dist.loc
+
+    @property
+    def scale(self) -> Tensor:
+        """Its standard deviation."""
+        return self.base_dist.scale
+
+
+def median(default: Distribution) -> Tensor:
+    """The median of a default prior before truncation."""
+    if isinstance(default, TransformedDistribution):
+        return default.transforms[0](default.base_dist.mean)
+    return default.mean
+
+
+def _carriers(module: nn.Module, amplified: set[nn.Module]) -> set[nn.Module]:
+    """The kernels with the targets' units: the outermost amplitude of each term of the sum."""
+    if isinstance(module, kernels.Kernel) and module in amplified:
+        return {module}
+    children = module.kernels if isinstance(module, kernels.ProductKernel) else module.children()
+    groups = [group for child in children if (group := _carriers(child, amplified))]
+    if isinstance(module, kernels.ProductKernel | kernels.MultitaskKernel):
+        groups = groups[:1]
+    return set().union(*groups)
+
+
+def _mean(rows: Tensor) -> Tensor:
+    return rows.sum(-2) / max(rows.shape[-2], 1)
+
+
+def _mean_square(rows: Tensor) -> Tensor:
+    mean_square = _mean(rows.square())
+    return mean_square.where(mean_square > 0, 1.0)
+
+
+def _deviation(rows: Tensor) -> Tensor:
+    return _or_one(_mean((rows - _mean(rows).unsqueeze(-2)).square()).sqrt(), rows)
+
+
+def _span(rows: Tensor) -> Tensor:
+    return _or_one(rows.amax(-2) - rows.amin(-2) if rows.shape[-2] else _mean(rows), rows)
+
+
+def _or_one(spread: Tensor, rows: Tensor) -> Tensor:
+    """A column that is constant, up to rounding, says nothing about units."""
+    return spread.where(spread > 1e-13 * _mean(rows).abs(), 1.0)

@@ -1,0 +1,101 @@
+"""Forward draws from the priors, which a hyperposterior keeps for its plots."""
+
+import contextlib
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from gpnuts.adapters.coordinates import Bounds, Coordinates
+from gpnuts.adapters.parameters import Hyperparameter, load
+from gpnuts.adapters.posterior import Posterior
+from gpnuts.adapters.priors.conditionals import Site
+from gpnuts.adapters.priors.monotone import Link
+from gpnuts.world import without_validation
+
+NUM_SAMPLES, FEWEST_INSIDE = 512, 50
+
+# Users' priors need no `sample`, and their closures need not take a leading dimension of draws.
+_NOT_SIMULATED = Exception
+
+
+@torch.no_grad()
+def prior_samples(whole: Posterior) -> dict[str, Tensor]:
+    """Draws `[k, *shape]` by name, of the quantities whose prior is a single, unconditional one."""
+    coupled = {parameter for used in whole.factors.values() for parameter in used}
+    drawn: dict[Hyperparameter, Tensor] = {}
+    with torch.random.fork_rng(devices=[]), without_validation():
+        torch.default_generator.manual_seed(0)
+        for site in whole.sites.values():
+            with contextlib.suppress(_NOT_SIMULATED):
+                if site.parameter not in coupled and (values := _simulate(site)) is not None:
+                    drawn[site.parameter] = values
+            site.parameter.reset()
+        samples = {p.name: values for p, values in drawn.items() if p.reported() is p.natural}
+        samples |= _derived(whole, drawn)
+    return {name: values.float() for name, values in samples.items()}
+
+
+def _simulate(site: Site) -> Tensor | None:
+    shape = site.parameter.shape
+    if not site.links:
+        return _truncate(_draw(site.default, shape), *site.bounds)
+    link = site.links[0]
+    if len(site.links) > 1 or site.uses_default or link.parents:
+        return None
+    values = _draw(link.term.prior, shape)
+    return _truncate(values if link.source is None else _pull_back(link, values), *site.bounds)
+
+
+def _draw(prior: Distribution, shape: torch.Size) -> Tensor:
+    own_rank = len(prior.batch_shape + prior.event_shape)
+    values = prior.sample(torch.Size([NUM_SAMPLES, *shape[: max(len(shape) - own_rank, 0)]]))
+    return values.movedim(0, -1).broadcast_to(*shape, -1).movedim(-1, 0).double()
+
+
+def _pull_back(link: Link, images: Tensor) -> Tensor:
+    """Invert the link's function by interpolation; NaN for an image that it does not reach."""
+    parameter = link.parameter
+    steps = torch.linspace(-6, 6, 1000, dtype=torch.float64).sinh() / 5
+    coordinates = Coordinates(Bounds(parameter.lower, parameter.upper))
+    grid = coordinates(steps.view(-1, *[1] * len(parameter.shape)))
+    parameter.load(grid)
+    table = link.term.value().reshape(len(grid), -1).T
+    columns = []
+    for reached, points, wanted in zip(table, _by_element(grid), _by_element(images), strict=True):
+        order = reached.argsort()
+        columns.append(np.interp(wanted, reached[order], points[order], np.nan, np.nan))
+    return torch.from_numpy(np.stack(columns, -1)).view(images.shape)
+
+
+def _by_element(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).T
+
+
+def _truncate(values: Tensor, lower: Tensor, upper: Tensor) -> Tensor | None:
+    """Replace each draw outside the bounds by repeating one inside."""
+    inside = (lower < values) & (values < upper)
+    if inside.all():
+        return values
+    counts = inside.sum(0)
+    if counts.min() < FEWEST_INSIDE:
+        return None
+    ranks = torch.arange(len(values)).view(-1, *[1] * counts.ndim) % counts
+    return values.gather(0, (~inside).argsort(dim=0, stable=True).gather(0, ranks))
+
+
+def _derived(whole: Posterior, drawn: dict[Hyperparameter, Tensor]) -> dict[str, Tensor]:
+    samples = {}
+    for path, module in whole.model.named_modules():
+        for name in getattr(module, "derived_quantities", ()):
+            inside = set(module.modules())
+            own = [parameter for parameter in whole.nodes if parameter.owner in inside]
+            shape = getattr(module, name).shape
+            with contextlib.suppress(_NOT_SIMULATED):
+                load({parameter: drawn[parameter] for parameter in own})
+                if (values := getattr(module, name)).shape == (NUM_SAMPLES, *shape):
+                    samples[f"{path}.{name}".lstrip(".")] = values
+            for parameter in own:
+                parameter.reset()
+    return samples

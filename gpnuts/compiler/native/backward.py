@@ -1,0 +1,59 @@
+"""The backward pass: one loop for each forward loop, which recomputes what it needs."""
+
+import dataclasses
+
+from gpnuts.compiler.native.program import Call, Expr, Loop, Program, Step, Store, number, walk
+from gpnuts.compiler.native.traversal import innermost
+from gpnuts.compiler.trace.aot import Formula
+from gpnuts.compiler.trace.structure import TraceInvalid
+
+Gradients = dict[str, list[Formula | None]]
+
+
+def backward(program: Program, gradients: Gradients) -> list[Step]:
+    """Return the steps that add the gradient of the value to `program.position.adjoint`."""
+    steps: list[Step] = [Loop((), [Store(program.outputs[0].adjoint[()], number(1))])]
+    for step in reversed(program.steps[: program.ends[0]]):
+        if isinstance(step, Call):
+            steps += step.backward()
+        elif step.has_gradient and (stores := _gradient_stores(step.stores[0], gradients)):
+            steps.append(dataclasses.replace(step, stores=stores))
+    for step in steps:
+        if isinstance(step, Loop) and step.inner is None:
+            step.inner = innermost(step)
+    return steps
+
+
+def _gradient_stores(store: Store, gradients: Gradients) -> list[Store]:
+    buffer, index = store.target.data, store.target.args
+    if not buffer.active:
+        return []
+    order, active = list(walk([store.value])), set[Expr]()
+    for expr in order:
+        if expr.data.active if expr.op == "load" else not active.isdisjoint(expr.args):
+            active.add(expr)
+    seed = buffer.seed(index) if buffer.seed else buffer.adjoint[index]
+    flowing = {store.value: seed * store.target / store.value if store.combine == "mul" else seed}
+    stores = []
+    for expr in reversed(order):
+        if expr not in active or expr not in flowing:
+            continue
+        if expr.op == "load":
+            stores.append(Store(expr.data.adjoint[expr.args], flowing[expr], "add"))
+            continue
+        for operand, formula in zip(expr.args, gradients[expr.op], strict=True):
+            if operand in active and formula != 0:
+                if formula is None:
+                    raise TraceInvalid(f"The compiler lacks the gradient of {expr.op}.")
+                part = _substitute(formula, (flowing[expr], *expr.args))
+                flowing[operand] = flowing[operand] + part if operand in flowing else part
+    return stores
+
+
+def _substitute(formula: Formula, arguments: tuple[Expr, ...]) -> Expr:
+    if isinstance(formula, float):
+        return number(formula)
+    name, *operands = formula
+    if name == "argument":
+        return arguments[operands[0]]
+    return Expr.of(name, *(_substitute(operand, arguments) for operand in operands))

@@ -1,0 +1,217 @@
+"""A program: loops over scalar expressions, and calls of matrix routines, on buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from gpnuts.compiler.trace.structure import ONE
+
+Slots = tuple[int, ...]
+"""A shape, as the slots that hold its sizes."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array in a chain's memory.
+
+    Attributes:
+        order: Its dimensions from slowest to fastest; empty until the scheduler has chosen.
+        padded: Whether its matrices have the spare rows and columns that `routines` need.
+        zeroed: Whether each evaluation starts by clearing it.
+        active: Whether the gradient flows through it.
+        base: The buffer whose memory it shares.
+        seed: Its gradient at an index, where that is not simply stored in `adjoint`.
+    """
+
+    shape: Slots
+    order: list[int] = field(default_factory=list)
+    padded: bool = False
+    zeroed: bool = False
+    active: bool = False
+    base: Buffer | None = None
+    seed: Callable[[Index], Expr] | None = None
+
+    @classmethod
+    def row_major(cls, shape: Slots, **options: Any) -> Buffer:
+        return cls(shape, list(range(len(shape))), **options)
+
+    @cached_property
+    def adjoint(self) -> Buffer:
+        """The gradient of the potential with respect to this buffer."""
+        base = self.base and self.base.adjoint
+        return Buffer(self.shape, self.order, self.padded, zeroed=True, base=base)
+
+    @property
+    def fastest(self) -> int | None:
+        """The dimension with stride 1."""
+        return next((dim for dim in reversed(self.order) if self.shape[dim] != ONE), None)
+
+    def __getitem__(self, index: Index) -> Expr:
+        return Expr.of("load", *index, data=self)
+
+
+@dataclass(eq=False)
+class Expr:
+    """A scalar. Equal expressions are one object.
+
+    Integers are `var` (a loop's index), `slot`, `int`, `stride`, `iadd`, `imul` and `to_int`.
+    Floats are `number`, `load`, `to_float` and the scalar functions. `address` is a pointer.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+    data: Any
+    variables: frozenset[int]
+
+    @staticmethod
+    def of(op: str, *args: Expr | float, data: Any = None) -> Expr:
+        operands = tuple(x if isinstance(x, Expr) else number(x) for x in args)
+        if op in ("add", "iadd", "mul", "imul"):
+            neutral = 0 if "add" in op else 1
+            for one, other in (operands, operands[::-1]):
+                if one.op in ("number", "int") and one.data == neutral:
+                    return other
+        if op == "imul" and any(x.op == "int" and x.data == 0 for x in operands):
+            return integer(0)
+        key = (op, operands, repr(data) if op == "number" else data)
+        if (known := _EXPRESSIONS.get(key)) is None:
+            own = frozenset([data] if op == "var" else ())
+            variables = own.union(*(x.variables for x in operands))
+            known = _EXPRESSIONS[key] = Expr(op, operands, data, variables)
+        return known
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return Expr.of("add", self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return Expr.of("sub", self, other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return Expr.of("mul", self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return Expr.of("div", self, other)
+
+
+_EXPRESSIONS: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+
+Index = tuple[Expr, ...]
+Element = Callable[[Index], Expr]
+"""A tensor, as a function from an index to the expression for that element."""
+
+
+def number(value: float) -> Expr:
+    return Expr.of("number", data=float(value))
+
+
+def integer(value: int) -> Expr:
+    return Expr.of("int", data=int(value))
+
+
+def slot(place: int) -> Expr:
+    return Expr.of("slot", data=place)
+
+
+def indices(shape: Slots) -> Index:
+    """Return the index of a loop over `shape`."""
+    return tuple(integer(0) if n == ONE else Expr.of("var", data=d) for d, n in enumerate(shape))
+
+
+def if_indices(relation: str, pair: Index, then: Expr | float, otherwise: Expr | float) -> Expr:
+    """Choose between two floats by comparing a pair of integers."""
+    holds = Expr.of(relation, *(Expr.of("to_float", index) for index in pair))
+    return Expr.of("where", holds, then, otherwise)
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Yield each expression under `roots` once, after its operands."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in roots][::-1]
+    while pending:
+        expr, is_ready = pending.pop()
+        if is_ready:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            pending += [(expr, True), *((x, False) for x in reversed(expr.args))]
+
+
+class Store(NamedTuple):
+    """`target = value`, or `target = combine(target, value)`; the target is a `load`."""
+
+    target: Expr
+    value: Expr
+    combine: str | None = None
+
+
+@dataclass(eq=False)
+class Loop:
+    """Does its stores at every index of `shape`.
+
+    Attributes:
+        triangle: Dimensions (i, j) of which only j ≥ i is visited.
+        inner: The dimension that is innermost and vectorised.
+        has_gradient: False where a primitive's closed form stands in for it.
+    """
+
+    shape: Slots
+    stores: list[Store]
+    triangle: tuple[int, int] | None = None
+    inner: int | None = None
+    has_gradient: bool = True
+
+    def accesses(self) -> list[Expr]:
+        """Return its loads, targets included."""
+        roots = [expr for store in self.stores for expr in store[:2]]
+        return [expr for expr in walk(roots) if expr.op == "load"]
+
+
+@dataclass(eq=False)
+class Call:
+    """Calls one of `routines` at every index of the batch `shape`.
+
+    Attributes:
+        backward: Makes the steps that carry the gradient of its result to its operands.
+    """
+
+    shape: Slots
+    routine: str
+    arguments: list[Expr]
+    backward: Callable[[], list[Step]] = list
+
+
+Step = Loop | Call
+
+
+@dataclass
+class Program:
+    """The forward pass.
+
+    Attributes:
+        steps: In order. The first `ends[k]` of them give `outputs[k]`.
+        outputs: The value, the status and each report.
+        constants: The buffer of each constant, by its place in the structure.
+    """
+
+    position: Buffer
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    constants: dict[int, Buffer] = field(default_factory=dict)
+
+    def loop(self, shape: Slots, target: Expr, value: Expr, combine: str | None = None) -> Loop:
+        """Append a loop with one store."""
+        reads_active = any(x.op == "load" and x.data.active for x in walk([value]))
+        target.data.active |= reads_active and combine != "maximum"
+        self.steps.append(loop := Loop(shape, [Store(target, value, combine)]))
+        return loop
+
+    def store(self, element: Element, buffer: Buffer) -> Buffer:
+        """Append a loop that fills `buffer`, and return it."""
+        index = indices(buffer.shape)
+        self.loop(buffer.shape, buffer[index], element(index))
+        return buffer

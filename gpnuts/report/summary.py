@@ -1,0 +1,143 @@
+"""The table behind `Hyperposterior.summary()`."""
+
+from __future__ import annotations
+
+import html
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from gpnuts.errors import GPNutsError
+from gpnuts.report.ess import ess_and_rhat
+
+if TYPE_CHECKING:
+    from gpnuts.hyperposterior import Hyperposterior, PriorInfo
+
+COLUMNS = ("", "median", "5%", "95%", "ess", "r_hat")
+
+Row = tuple[str, ...]
+
+
+class Summary(str):
+    """A text table that shows itself unquoted at a prompt, and as HTML in a notebook."""
+
+    _html: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def summarize(hyperposterior: Hyperposterior, max_elements: int | None) -> Summary:
+    """Return the table: for each parameter, a heading with its prior and rows of elements."""
+    priors = hyperposterior.priors
+    held = [name for name, info in priors.items() if info.role == "held"]
+    sections = [
+        (name, describe_prior(priors.get(name)), _rows(name, draws, max_elements))
+        for name, draws in hyperposterior.draws.items()
+        if name not in held
+    ]
+    notes = _notes(hyperposterior, held)
+    summary = Summary(_as_text(sections, notes))
+    summary._html = _as_html(sections, notes)
+    return summary
+
+
+def describe_prior(info: PriorInfo | None) -> str:
+    """Return a prior and its role in a few words."""
+    if info is None or info.role == "derived":
+        return "derived"
+    return f"~ {info.prior}" + ("" if info.role == "user" else f" ({info.role})")
+
+
+def elements(draws: Tensor) -> np.ndarray:
+    """Return draws `[chain, draw, *shape]` as a float64 array `[chain, draw, element]`."""
+    return draws.numpy(force=True).astype(float).reshape(*draws.shape[:2], -1)
+
+
+def leading_elements(name: str, draws: Tensor, count: int | None) -> dict[int, str]:
+    """Return the flat indices and the labels of the elements that most deserve to be shown.
+
+    These are all, if there are at most `count`; else the shortest lengthscales, or the largest
+    values of any other parameter. Labels leave out dimensions of size one.
+    """
+    if count is not None and count < 1:
+        raise GPNutsError(f"max_elements must be at least 1, or None for all, but is {count}.")
+    size = np.abs(np.median(elements(draws), axis=(0, 1)))
+    chosen = np.arange(len(size))
+    if count is not None and len(size) > count:
+        chosen = np.argsort(size if name.endswith("lengthscale") else -size, kind="stable")[:count]
+    positions = list(np.ndindex(*(length for length in draws.shape[2:] if length != 1)))
+    return {int(i): str(list(positions[i])) if positions[i] else "" for i in chosen}
+
+
+def _rows(name: str, draws: Tensor, max_elements: int | None) -> list[Row]:
+    values = elements(draws)
+    shown = leading_elements(name, draws, max_elements)
+    groups = [(label, [index]) for index, label in shown.items()]
+    if rest := [index for index in range(values.shape[-1]) if index not in shown]:
+        groups.append((f"other {len(rest)}", rest))
+    ess, rhat = ess_and_rhat(np.moveaxis(values, 2, 0))
+    return [
+        (
+            label,
+            *_quantiles(values[..., group]),
+            f"{np.fmin.reduce(ess[group]):.0f}",
+            f"{np.fmax.reduce(rhat[group]):.2f}",
+        )
+        for label, group in groups
+    ]
+
+
+def _quantiles(values: np.ndarray) -> list[str]:
+    """Return the median, 5% and 95% with enough digits to tell them apart, and at least three."""
+    median, low, high = np.quantile(values, [0.5, 0.05, 0.95])
+    sharpness = abs(median) / (high - low) if high > low else 0.0
+    digits = int(np.log10(np.clip(sharpness, 1, 1e3))) + 3
+    return [f"{float(f'{value:.{digits}g}'):g}" for value in (median, low, high)]
+
+
+def _notes(hyperposterior: Hyperposterior, held: list[str]) -> list[str]:
+    chains, draws = next(iter(hyperposterior.draws.values())).shape[:2]
+    members = len(next(iter(hyperposterior.members.values())))
+    diagnostics = hyperposterior.diagnostics
+    notes = [
+        f"{chains} x {draws} draws, {members} members; {diagnostics.num_gradients:,} gradients "
+        f"({diagnostics.num_warmup_gradients:,} in warm-up) on {diagnostics.backend}",
+        f"min ESS {diagnostics.min_ess:.0f}, max R-hat {diagnostics.max_rhat:.2f}, "
+        f"{diagnostics.num_divergences} divergences",
+    ]
+    if held:
+        notes.append(f"Held: {', '.join(held)}")
+    if hyperposterior.stale:
+        notes.append("Stale: the data has changed since these draws were made.")
+    return notes
+
+
+def _as_text(sections: list[tuple[str, str, list[Row]]], notes: list[str]) -> str:
+    def line(row: Row) -> str:
+        return f"  {row[0]:<12}" + "".join(f"{cell:>11}" for cell in row[1:])
+
+    lines = [line(COLUMNS)]
+    for name, prior, rows in sections:
+        lines += [f"{name}  {prior}", *map(line, rows)]
+    return "\n".join([*lines, "", *notes])
+
+
+def _as_html(sections: list[tuple[str, str, list[Row]]], notes: list[str]) -> str:
+    def cells(row: Row, tag: str) -> str:
+        return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+
+    lines = [f"<tr><th></th>{cells(COLUMNS, 'th')}</tr>"]
+    for name, prior, rows in sections:
+        heading = (
+            f'<td rowspan="{len(rows)}" style="text-align:left;vertical-align:top">'
+            f"<b>{html.escape(name)}</b><br>{html.escape(prior)}</td>"
+        )
+        lines += [
+            f"<tr>{'' if i else heading}{cells(row, 'td')}</tr>" for i, row in enumerate(rows)
+        ]
+    return f"<table>{''.join(lines)}</table><p>{'<br>'.join(map(html.escape, notes))}</p>"

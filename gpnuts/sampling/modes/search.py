@@ -1,0 +1,112 @@
+"""Where chains start: candidates race towards their modes.
+
+The density at a candidate says little about the mode above it, so all climb a few steps at least.
+A mode is only a hint. In a hierarchical model it lies down a funnel that holds no mass, so
+warm-up weighs the chains against each other afterwards.
+"""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+
+from gpnuts.sampling.modes.climbing import climb
+from gpnuts.sampling.nuts.chain import Target
+
+Rounds = Sequence[tuple[int, int]]
+"""For each round of climbing, how many points take part and how many gradients each gets."""
+
+PLAIN: Rounds = ((16, 12), (5, 16))
+WIDE: Rounds = ((80, 12), (16, 16), (5, 16))
+THOROUGH: Rounds = ((256, 6), (48, 12), (12, 30), (4, 100))
+PLAIN_SCOUTS: Rounds = ((2, 20),)
+THOROUGH_SCOUTS: Rounds = ((8, 15), (2, 40))
+
+MAX_MODES = 8
+RIVAL_GAP = 10.0  # A mode further below the best than this, in log density, is no rival.
+SCOUT_GAP = 2.0  # A mode this far above those of the chains gets one.
+BARRIER = 3.0  # A dip this deep separates two modes. NUTS crosses a shallower one by itself.
+
+
+class Point(NamedTuple):
+    """A position and its negative log density."""
+
+    value: float
+    position: np.ndarray
+
+
+class Search:
+    """Looks for starting points on that many threads, and counts the gradients that it spends."""
+
+    def __init__(self, target: Target, threads: int = 1) -> None:
+        self._target, self._threads = target, threads
+        self.num_gradients = 0
+
+    def screen(self, positions: np.ndarray) -> list[Point]:
+        """Return the positions at which value and gradient are finite, the most probable first."""
+        points = map(Point, self._evaluate(positions)[0], positions)
+        return ranked([point for point in points if point.value < math.inf])
+
+    def modes(self, points: list[Point], multimodal: bool) -> list[Point]:
+        """Return the best mode that screened points lead to, and then its rivals."""
+        is_wide = len(points) > PLAIN[0][0]
+        points = self._race(points, THOROUGH if multimodal else WIDE if is_wide else PLAIN)
+        modes = points[:1]
+        for point in points[1:]:
+            if len(modes) == MAX_MODES or point.value > modes[0].value + RIVAL_GAP:
+                break
+            midpoints = np.array([(mode.position + point.position) / 2 for mode in modes])
+            if (self._evaluate(midpoints)[0] > point.value + BARRIER).all():
+                modes.append(point)
+        return modes
+
+    def better_mode(
+        self, occupied: list[Point], fresh: list[Point], multimodal: bool, rng: np.random.Generator
+    ) -> np.ndarray | None:
+        """Return a mode that climbs from `fresh` points find above those near `occupied` ones."""
+        rounds = THOROUGH_SCOUTS if multimodal else PLAIN_SCOUTS
+        # Half the scouts are chosen at random, so that a series of fits tries them all.
+        best = rounds[0][0] // 2
+        others = [fresh[index] for index in rng.permutation(len(fresh)) if index >= best]
+        found = self._race(fresh[:best] + others, rounds)[0]
+        budget = sum(gradients for _, gradients in rounds)
+        bar = found.value + SCOUT_GAP
+        if occupied[0].value < bar or ranked(self._climb(occupied, budget))[0].value < bar:
+            return None
+        return found.position
+
+    def _race(self, points: list[Point], rounds: Rounds) -> list[Point]:
+        """Climb ever fewer points ever further. Those left behind stay in the ranking."""
+        points = points[: rounds[0][0]]
+        for count, gradients in rounds:
+            points = ranked(self._climb(points[:count], gradients) + points[count:])
+        return points
+
+    def _climb(self, points: list[Point], steps: int) -> list[Point]:
+        starts = np.array([point.position for point in points])
+        return list(map(Point, *climb(self._evaluate, starts, steps)))
+
+    def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.num_gradients += len(positions)
+        with ThreadPoolExecutor(self._threads) as pool:
+            each = pool.map if self._threads > 1 else map
+            results = list(each(self._target.value_and_grad, positions))
+        values, gradients = map(np.array, zip(*results, strict=True))
+        return np.where(np.isfinite(gradients).all(axis=1), values, math.inf), gradients
+
+
+def cold_starts(points: list[Point], modes: list[Point], count: int) -> list[np.ndarray]:
+    """Choose `count` starts, in turn from the screened points, if there are any, and the modes.
+
+    A chain that starts unclimbed is out of reach of a funnel, and often finds a mode of its own.
+    """
+    sources = cycle(map(cycle, filter(None, (points, modes))))
+    return [next(next(sources)).position for _ in range(count)]
+
+
+def ranked(points: list[Point]) -> list[Point]:
+    """Sort points, the most probable first."""
+    return sorted(points, key=lambda point: point.value)

@@ -1,0 +1,205 @@
+"""Starts and tunes the chains of one problem: cold, from an earlier fit, or for several modes."""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+from gpnuts.compiler import Potential
+from gpnuts.errors import GPNutsError
+from gpnuts.sampling.modes.search import Point, Search, cold_starts
+from gpnuts.sampling.nuts import warmup
+from gpnuts.sampling.nuts.chain import Chain, Draws, Runner
+from gpnuts.sampling.nuts.jumps import estimate_jumps
+from gpnuts.sampling.nuts.metric import Metric
+from gpnuts.sampling.types import Options, Problem
+from gpnuts.sampling.workers import Job, Outcome, Stage, chains_at_once
+
+LOW_RANK_CUTOFF = 1.3
+THREADED_SEARCH_BYTES = 400_000  # A smaller gradient takes less time than a hand-over to a thread.
+WARM_POINTS = 256  # For each chain: what the next fit's metric is estimated from.
+
+NO_FINITE_START = (
+    "No finite starting point: the log density or its gradient is not finite at any of the {} "
+    "points tried. Check that the covariance is positive definite (fixed noise may be too small "
+    "for duplicate rows), and that priors, constraints and data are on sensible scales."
+)
+
+
+class Tuner:
+    """Holds the chains' states. Its generator methods are jobs for `Workers.finish`.
+
+    Attributes:
+        is_resumed: Whether warm-up has kept the tuning of an earlier fit.
+        halvings: How often the step size has been halved since it was tuned.
+    """
+
+    def __init__(
+        self, problem: Problem, potential: Potential, options: Options, seed: list[int]
+    ) -> None:
+        self._problem, self._potential, self._options = problem, potential, options
+        self._tuning = warmup.Tuning(
+            options.max_tree_depth,
+            options.target_accept_prob if options.adapt_step_size else None,
+            1.0 if options.full_mass_matrix else LOW_RANK_CUTOFF,
+        )
+        is_large = potential.bytes_per_chain > THREADED_SEARCH_BYTES
+        self._search = Search(potential, chains_at_once([potential], options) if is_large else 1)
+        unit = Metric.diagonal(np.ones(potential.dim))
+        self._chains = [
+            Chain(problem.starts[0], options.initial_step_size, unit, rng)
+            for rng in np.random.default_rng(seed).spawn(options.num_chains)
+        ]
+        self._visited = np.empty((options.num_chains, 0, 2, potential.dim))
+        self._travel = np.full(potential.dim, np.inf)
+        self.is_resumed, self.halvings = False, 0
+
+    @property
+    def num_gradients(self) -> int:
+        """All gradients spent so far."""
+        return self._search.num_gradients + sum(chain.num_gradients for chain in self._chains)
+
+    def warm_state(self) -> dict[str, np.ndarray]:
+        """Return what a later fit needs to go on from here."""
+        stride = -(-self._visited.shape[1] // WARM_POINTS)
+        return {
+            "position": np.array([chain.position for chain in self._chains]),
+            "step_size": np.array([chain.step_size for chain in self._chains]) * 2**self.halvings,
+            "visited": self._visited[:, ::stride].copy(),
+            "travel": self._travel,
+        }
+
+    def warm_up(self) -> Job:
+        """Start and tune the chains, from the problem's warm state if that still fits."""
+        warm, steps = self._problem.warm, self._options.warmup_steps
+        points = self._search.screen(self._problem.starts)
+        if not points:
+            raise GPNutsError(NO_FINITE_START.format(len(self._problem.starts)))
+        occupied = [] if warm is None else self._search.screen(warm["position"])
+        # Below half a cold warm-up, the steps are too few to learn a better metric.
+        is_short = steps is None or steps < warmup.COLD_STEPS / 2
+        if warm is not None and len(occupied) == len(warm["position"]) and is_short:
+            length = warmup.WARM_STEPS if steps is None else steps
+            moved = yield from self._resume(warm, occupied, points, length)
+            if steps is not None or not moved:
+                self.is_resumed = True
+                self._learn_jumps(warm["visited"][:, :, 0])
+                return
+            occupied = self._search.screen(np.array([chain.position for chain in self._chains]))
+        length = warmup.cold_steps(self._potential.dim) if steps is None else steps
+        # One old position competes with the fresh ones; more would crowd them out.
+        yield from self._start_cold(occupied[:1] + points, length)
+
+    def learn_modes(
+        self, positions: np.ndarray, steps: int, modes: Sequence[np.ndarray] = ()
+    ) -> Job:
+        """Look for further modes, and tune the chains to jump between all that are known.
+
+        Args:
+            positions: The draws so far, `[chain, draw, dim]`.
+            steps: How long each chain should scout.
+            modes: Where the scouts set out from, besides the chains' own positions.
+        """
+        self._estimate_metric()
+        steps = int(np.clip(steps, *warmup.SCOUTING_STEPS))
+        action = partial(warmup.scout, tuning=self._tuning, num_steps=steps, starts=modes)
+        scouted = stacked((yield from self.stage("Warm-up", action, steps)))
+        self._learn_jumps(positions, scouted)
+        # These steps show which of the scouts' modes hold mass, and their shapes.
+        draws = yield from self._settle(warmup.WEIGHING_STEPS)
+        self.remember(draws)
+        self._estimate_metric()
+        self._learn_jumps(np.hstack([positions, stacked(draws)]), scouted)
+        yield from self._settle(warmup.WEIGHING_STEPS)
+        self.halvings = 0
+
+    def halve_steps(self) -> None:
+        """Halve the step size for the rest of this fit."""
+        self.halvings += 1
+        for chain in self._chains:
+            chain.step_size /= 2
+
+    def stage(
+        self, label: str, action: Callable[[Runner], Draws], transitions: int
+    ) -> Generator[Stage, Outcome, list[Draws]]:
+        """Apply `action`, which makes that many transitions, to each chain."""
+        outcome = yield Stage(label, self._potential, self._chains, action, transitions)
+        self._chains = [chain for chain, _ in outcome]
+        return [draws for _, draws in outcome]
+
+    def remember(self, draws: list[Draws]) -> None:
+        """Keep what later tuning learns from."""
+        visited = np.hstack([self._visited, [part.visited for part in draws]])
+        self._visited = visited[:, -4 * WARM_POINTS :]
+        self._travel = np.mean([part.travel for part in draws], axis=0)
+
+    def _start_cold(self, points: list[Point], steps: int) -> Job:
+        modes = self._search.modes(points, self._problem.multimodal)
+        is_given, has_rivals = not self._options.may_extend_warm_up, len(modes) > 1
+        # A given warm-up sends out no scouts, so rivals need chains for R-hat to see them.
+        at_modes = self._problem.multimodal or (is_given and has_rivals)
+        starts = cold_starts([] if at_modes else points, modes, len(self._chains))
+        for chain, start in zip(self._chains, starts, strict=True):
+            chain.position = start
+        self._visited = self._visited[:, :0]
+        sizes = warmup.windows(steps) if self._options.adapt_mass_matrix else []
+        seen = []
+        if sizes:
+            action = partial(warmup.explore, tuning=self._tuning, sizes=sizes)
+            draws = yield from self.stage("Warm-up", action, sum(sizes))
+            self._chains, draws = warmup.leave_minor_modes(self._chains, draws)
+            warmup.pool_metrics(self._chains, [part.visited for part in draws], self._tuning.cutoff)
+            self.remember(draws)
+            seen.append(stacked(draws))
+        if steps:
+            seen.append(stacked((yield from self._settle(steps - sum(sizes)))))
+        if has_rivals and not is_given:
+            scouting = warmup.SCOUTING_PER_COORDINATE * self._potential.dim
+            yield from self.learn_modes(np.hstack(seen), scouting, [x.position for x in modes])
+        elif is_given and sizes and steps >= warmup.COLD_STEPS:
+            self._learn_jumps(np.hstack(seen))
+
+    def _resume(
+        self, warm: dict[str, np.ndarray], occupied: list[Point], fresh: list[Point], steps: int
+    ) -> Generator[Stage, Outcome, bool]:
+        """Start from an earlier fit, and return whether the posterior has moved since."""
+        sources = np.arange(len(self._chains)) % len(warm["position"])
+        for chain, source in zip(self._chains, sources, strict=True):
+            chain.position, chain.step_size = warm["position"][source], warm["step_size"][source]
+        self._visited = warm["visited"][sources]
+        self._travel = warm.get("travel", self._travel)  # A saved state may lack it.
+        self._estimate_metric()
+        if not steps:
+            return False
+        scout = self._chains[-1]
+        mode = self._search.better_mode(occupied, fresh, self._problem.multimodal, scout.rng)
+        if mode is not None:
+            scout.position = mode
+        draws = yield from self._settle(steps)
+        self._chains, draws = warmup.leave_minor_modes(self._chains, draws)
+        earlier = np.concatenate(warm["visited"])
+        # One chain that strays has only found a rarely visited region.
+        return all(
+            warmup.has_moved(earlier, part.visited, chain.step_size / warm["step_size"][source])
+            for chain, part, source in zip(self._chains, draws, sources, strict=True)
+        )
+
+    def _settle(self, steps: int) -> Generator[Stage, Outcome, list[Draws]]:
+        action = partial(warmup.settle, tuning=self._tuning, num_steps=steps)
+        draws = yield from self.stage("Warm-up", action, steps)
+        warmup.pool_step_sizes(self._chains)
+        return draws
+
+    def _estimate_metric(self) -> None:
+        visited = [warmup.within_modes(points, self._travel) for points in self._visited]
+        warmup.pool_metrics(self._chains, visited, self._tuning.cutoff)
+
+    def _learn_jumps(self, *groups: np.ndarray) -> None:
+        jumps = estimate_jumps(groups, self._travel, self._chains[0].metric)
+        for chain in self._chains:
+            chain.jumps = jumps
+
+
+def stacked(draws: list[Draws]) -> np.ndarray:
+    """Return the chains' positions, `[chain, draw, dim]`."""
+    return np.stack([part.positions for part in draws])

@@ -1,0 +1,209 @@
+"""The real Ax client, with a brief sampler and a brief optimiser."""
+
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from ax import ChoiceParameterConfig, Client, RangeParameterConfig
+from ax.adapter.cross_validation import cross_validate
+from ax.adapter.transforms.choice_encode import ChoiceToNumericChoice
+from ax.adapter.transforms.standardize_y import StandardizeY
+from ax.core import ChoiceParameter, Experiment, ParameterType, RangeParameter, SearchSpace
+from botorch.acquisition.multi_objective import logei
+from botorch.models import PairwiseGP
+
+from gpnuts import GPNutsError, SaasGP
+from gpnuts.ax import (
+    NutsMixedGP,
+    NutsMultiFidelityGP,
+    NutsMultiTaskGP,
+    NutsSaasGP,
+    NutsSingleTaskGP,
+    use_gpnuts,
+)
+from tests.examples import BRIEF, ignore_mixing
+
+pytestmark = ignore_mixing
+
+RANGES = [RangeParameterConfig(name, (0.0, 10.0), "float") for name in ("x", "z")]
+COLOURS = ["red", "green", "blue"]
+QUICK_SEARCH = {"num_restarts": 1, "raw_samples": 16, "options": {"maxiter": 2}}
+
+
+def outcomes(parameters):
+    bonus = 2.0 * (parameters.get("colour") == "green")
+    return {"a": float(np.sin(parameters["x"] / 3)) + bonus, "b": parameters["z"] / 10}
+
+
+def started(parameters=RANGES, objective="a", method="fast", experiment=None, extra=()):
+    """A client with 12 results, whose next trial needs a model."""
+    client, rng = Client(random_seed=0), np.random.default_rng(0)
+    if experiment is None:
+        client.configure_experiment(parameters=parameters)
+    else:
+        client.set_experiment(experiment)
+    client.configure_optimization(objective=objective)
+    client.configure_generation_strategy(method, 0, initialize_with_center=False)
+    spec(client).generator_gen_kwargs["model_gen_options"] = {"optimizer_kwargs": QUICK_SEARCH}
+    for index in range(12):
+        point = dict(zip("xz", rng.uniform(0, 10, 2).tolist(), strict=True))
+        point |= {name: values[index % len(values)] for name, values in dict(extra).items()}
+        data = {name: value for name, value in outcomes(point).items() if name in objective}
+        client.complete_trial(client.attach_trial(point), data)
+    return client
+
+
+def spec(client):
+    return client._generation_strategy.nodes_by_name["MBM"].generator_specs[0]
+
+
+def next_model(client):
+    assert len(client.get_next_trials(max_trials=1)) == 1
+    return spec(client).fitted_adapter.generator.surrogate.model
+
+
+@pytest.fixture(scope="module")
+def saas_client():
+    client = use_gpnuts(started(), SaasGP, num_members=4, num_samples=200, num_chains=1)
+    next_model(client)
+    return client
+
+
+def test_sampler_options_take_effect(saas_client):
+    model = spec(saas_client).fitted_adapter.generator.surrogate.model
+    assert isinstance(model, NutsSaasGP) and model.batch_shape == (4,)
+    assert model.hyperposterior.draws["mean_module.constant"].shape == (1, 200)
+    assert "jax" not in sys.modules
+
+
+def test_predicts_and_ranks_features(saas_client):
+    (prediction,) = saas_client.predict([{"x": 4.0, "z": 5.0}])
+    assert prediction["a"][0] == pytest.approx(np.sin(4 / 3), abs=0.05)
+    assert spec(saas_client).fitted_adapter.feature_importances("a")["x"] > 0.8
+
+
+def test_leave_one_out_equals_cross_validation_fold_by_fold(saas_client):
+    adapter = spec(saas_client).fitted_adapter
+    by_formula, by_fold = (
+        {result.observed.arm_name: result.predicted for result in results}
+        for results in (
+            cross_validate(adapter),
+            cross_validate(adapter, test_selector=lambda observation: True),
+        )
+    )
+    assert len(by_fold) == 12
+    for arm, predicted in by_fold.items():
+        np.testing.assert_allclose(predicted.means, by_formula[arm].means, rtol=1e-5)
+        np.testing.assert_allclose(predicted.covariance, by_formula[arm].covariance, rtol=1e-4)
+
+
+def test_saved_client_resumes_in_a_new_process(saas_client, tmp_path):
+    saas_client.save_to_json_file(str(tmp_path / "client.json"))
+    script = """
+import gpnuts.ax
+from ax import Client
+client = Client.load_from_json_file("client.json")
+client.get_next_trials(max_trials=1)
+model = client._generation_strategy.adapter.generator.surrogate.model
+print(isinstance(model, gpnuts.ax.NutsSaasGP), model.num_mcmc_samples, len(client.summarize()))
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=200
+    )
+    assert run.stdout.split() == ["True", "4", "14"], run.stderr
+
+
+def test_several_objectives_and_a_categorical_parameter(monkeypatch):
+    monkeypatch.setattr(logei, "_load_attempted", True)  # else it compiles C++ for minutes
+    parameters = [*RANGES, ChoiceParameterConfig("colour", COLOURS, "str", is_ordered=False)]
+    client = use_gpnuts(started(parameters, "a, b", extra={"colour": COLOURS}), **BRIEF)
+    models = next_model(client).models
+    assert [isinstance(model, NutsSingleTaskGP) for model in models] == [True, True]
+    red, green = client.predict([{"x": 4.0, "z": 5.0, "colour": c} for c in COLOURS[:2]])
+    assert green["a"][0] - red["a"][0] > 1 and green["b"][0] == pytest.approx(0.5, abs=0.15)
+    results = cross_validate(spec(client).fitted_adapter, folds=3)
+    errors = [result.predicted.means - result.observed.data.means for result in results]
+    assert len(errors) == 12 and np.median(np.abs(errors)) < 0.3
+
+
+def test_quality_method_needs_no_jax_and_keeps_its_warp():
+    model = next_model(use_gpnuts(started(method="quality"), **BRIEF))
+    assert isinstance(model, NutsSaasGP)
+    assert any("concentration0" in name for name in model.hyperposterior.draws)
+
+
+def test_takes_over_in_the_middle_of_a_campaign_and_repeats_with_the_clients_seed():
+    def members():
+        client = started()
+        assert not hasattr(next_model(client), "hyperposterior")
+        return next_model(use_gpnuts(client, **BRIEF)).hyperposterior.members
+
+    torch.testing.assert_close(members(), members(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "parameter, values, expected",
+    [
+        (
+            ChoiceParameter("p", ParameterType.INT, [0, 1], is_task=True, target_value=1),
+            [0, 1],
+            NutsMultiTaskGP,
+        ),
+        (
+            RangeParameter("p", ParameterType.FLOAT, 0, 1, is_fidelity=True, target_value=1.0),
+            [0.5, 1.0],
+            NutsMultiFidelityGP,
+        ),
+    ],
+)
+def test_tasks_and_fidelities_get_their_models(parameter, values, expected):
+    ranges = [RangeParameter(name, ParameterType.FLOAT, 0, 10) for name in "xz"]
+    experiment = Experiment(SearchSpace([*ranges, parameter]))
+    client = use_gpnuts(started(experiment=experiment, extra={"p": values}), **BRIEF)
+    spec(client).fit(experiment)
+    model = spec(client).fitted_adapter.generator.surrogate.model
+    assert isinstance(model, expected) and model.num_mcmc_samples == 4
+
+
+def test_mixed_model_takes_categories_that_are_not_one_hot_encoded():
+    parameters = [*RANGES, ChoiceParameterConfig("colour", COLOURS, "str", is_ordered=False)]
+    client = use_gpnuts(started(parameters, extra={"colour": COLOURS}), NutsMixedGP, **BRIEF)
+    spec(client).generator_kwargs["transforms"] = [ChoiceToNumericChoice, StandardizeY]
+    assert isinstance(next_model(client), NutsMixedGP)
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ({"num_sampels": 3}, "num_sampels"),
+        ({"num_members": 0}, "num_members"),
+        ({"backend": "jax"}, "backend"),
+        ({"executor": object()}, "executor"),
+        ({"model_class": PairwiseGP}, "PairwiseGP"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once_and_change_nothing(saas_client, arguments, words):
+    before = spec(saas_client).generator_kwargs["surrogate_spec"]
+    with pytest.raises(GPNutsError, match=words):
+        use_gpnuts(saas_client, **arguments)
+    assert spec(saas_client).generator_kwargs["surrogate_spec"] is before
+
+
+def test_client_without_an_experiment_or_a_model_is_refused():
+    client = Client()
+    with pytest.raises(GPNutsError, match="configure_experiment"):
+        use_gpnuts(client)
+    client.configure_experiment(parameters=RANGES)
+    client.configure_generation_strategy("random_search")
+    with pytest.raises(GPNutsError, match="fits no BoTorch model"):
+        use_gpnuts(client)
+
+
+def test_missing_ax_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ax", None)
+    monkeypatch.delitem(sys.modules, "gpnuts.ax")
+    with pytest.raises(GPNutsError, match=r"gpnuts\[ax\]"):
+        importlib.import_module("gpnuts.ax")
