@@ -1,4 +1,4 @@
-"""Acquisition functions for ensembles, where BoTorch's own class of the same name goes wrong.
+"""Acquisition functions for ensembles, in place of those of BoTorch's that refuse one.
 
 The subclasses take the arguments of their BoTorch parents, and work on ordinary models too.
 """
@@ -8,16 +8,18 @@ from typing import Any, cast
 
 import torch
 from botorch import acquisition, generation
-from botorch.acquisition import AcquisitionFunction, joint_entropy_search
+from botorch.acquisition import AcquisitionFunction, input_constructors, joint_entropy_search
+from botorch.acquisition.multi_objective import utils
 from botorch.generation import gen_candidates_scipy, sampling
 from botorch.models.model import Model, ModelList
 from botorch.optim.initializers import gen_one_shot_kg_initial_conditions
-from botorch.posteriors.fully_bayesian import MCMC_DIM
 from botorch.utils.safe_math import logmeanexp
 from botorch.utils.transforms import is_ensemble
 from torch import Size, Tensor
 
 from gpnuts.ensemble import member_models
+from gpnuts.ensemble.attaching import check_optima
+from gpnuts.ensemble.stand_ins import Pooled, Untransformed
 from gpnuts.errors import GPNutsError
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "qJointEntropySearch",
     "qKnowledgeGradient",
     "qMultiFidelityKnowledgeGradient",
+    "qMultiStepLookahead",
+    "sample_optimal_points",
 ]
 
 
@@ -67,15 +71,19 @@ class MemberAverage(AcquisitionFunction):
         return logmeanexp(values, dim=0) if self._log else values.mean(dim=0)
 
 
-class qKnowledgeGradient(acquisition.qKnowledgeGradient):
-    """Knowledge gradient. All members share each fantasy's recommended point."""
+class _AveragedOnce:
+    """For a parent that averages over the members again after its value function has done so."""
 
     def forward(self, X: Tensor) -> Tensor:
-        """Return one value for each t-batch of `... x (q + num_fantasies) x d` points."""
-        # The parent averages over the members again after its value function has done so. That
-        # takes the last t-batch dimension, so it gets a spare one, which its shape check forbids.
+        """Return one value for each t-batch of `... x (q + fantasy points) x d` points."""
+        # The second average takes the last t-batch dimension. So the parent gets a spare one, and
+        # is called without its shape check, which would forbid that.
         parent: Any = super()
         return parent.forward.__wrapped__(self, X.unsqueeze(-3)).reshape(X.shape[:-2] or 1)
+
+
+class qKnowledgeGradient(_AveragedOnce, acquisition.qKnowledgeGradient):
+    """Knowledge gradient. All members share each fantasy's recommended point."""
 
     def evaluate(self, X: Tensor, bounds: Tensor, **kwargs: Any) -> Tensor:  # type: ignore[override]
         """Return the value of `b x q x d` candidates, with the best fantasy points in `bounds`."""
@@ -107,6 +115,10 @@ class qMultiFidelityKnowledgeGradient(
     """Multi-fidelity knowledge gradient. All members share each fantasy's recommended point."""
 
 
+class qMultiStepLookahead(_AveragedOnce, acquisition.qMultiStepLookahead):
+    """Multi-step look-ahead. All members share each fantasy's later candidates."""
+
+
 class qJointEntropySearch(joint_entropy_search.qJointEntropySearch):
     """Joint entropy search that is right under input transforms, which its parent applies twice.
 
@@ -114,9 +126,10 @@ class qJointEntropySearch(joint_entropy_search.qJointEntropySearch):
     `optima x member x 1`, as `get_optimal_samples` returns them.
     """
 
-    def __init__(self, model: Model, *args: Any, **kwargs: Any) -> None:
-        super().__init__(cast(Model, _Untransformed(model)), *args, **kwargs)
-        self.model = self.initial_model = model
+    def __init__(self, model: Model, optimal_inputs: Tensor, *args: Any, **kwargs: Any) -> None:
+        check_optima(optimal_inputs, model)
+        super().__init__(cast(Model, Untransformed(model)), optimal_inputs, *args, **kwargs)
+        self.model = model
 
 
 class MaxPosteriorSampling(generation.MaxPosteriorSampling):
@@ -139,26 +152,35 @@ class ConstrainedMaxPosteriorSampling(sampling.ConstrainedMaxPosteriorSampling):
         return self.maximize_samples(X, scores, num_samples)
 
 
-class _Untransformed(torch.nn.Module):
-    """Stands in for a model whose caller should leave the transforming of inputs to it."""
+def sample_optimal_points(
+    model: Model, bounds: Tensor, num_samples: int, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """Return Pareto sets and fronts of sample paths, each of a member drawn at random.
 
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.posterior = model.posterior
-        self.condition_on_observations = model.condition_on_observations
-
-    def transform_inputs(self, X: Tensor) -> Tensor:
-        return X
+    The arguments and the results are those of BoTorch's function of this name.
+    """
+    members = member_models(model) if is_ensemble(model) else [model]
+    samples = [
+        utils.sample_optimal_points(members[member], bounds, 1, *args, **kwargs)
+        for member in torch.randint(len(members), (num_samples,)).tolist()
+    ]
+    sets, fronts = map(torch.cat, zip(*samples, strict=True))
+    return sets, fronts
 
 
 def _sample(model: Any, X: Tensor, count: int, noise: bool, transform: Any = None) -> Tensor:
     """Return `count x ... x N x m` joint samples of the mixture."""
     if isinstance(model, ModelList) and transform is None:
         return torch.cat([_sample(child, X, count, noise) for child in model.models], dim=-1)
-    posterior = model.posterior(X, observation_noise=noise, posterior_transform=transform)
-    samples = posterior.rsample(Size([count]))
-    if not is_ensemble(model):
-        return samples
-    shape = (*samples.shape[:MCMC_DIM], 1, 1, 1)
-    members = torch.randint(samples.shape[MCMC_DIM], shape, device=samples.device)
-    return samples.take_along_dim(members, dim=MCMC_DIM).squeeze(MCMC_DIM)
+    posterior = Pooled(model).posterior(X, observation_noise=noise, posterior_transform=transform)
+    return posterior.rsample(Size([count]))
+
+
+REPLACEMENTS: dict[type, type] = {
+    acquisition.qKnowledgeGradient: qKnowledgeGradient,
+    acquisition.qMultiFidelityKnowledgeGradient: qMultiFidelityKnowledgeGradient,
+    joint_entropy_search.qJointEntropySearch: qJointEntropySearch,
+}
+for _parent, _replacement in REPLACEMENTS.items():  # Ax builds acquisition functions through these
+    _constructors = input_constructors.ACQF_INPUT_CONSTRUCTOR_REGISTRY
+    _constructors[_replacement] = _constructors[_parent]

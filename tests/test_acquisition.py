@@ -179,8 +179,7 @@ def test_a_list_with_a_nonlinear_outcome_transform(other):
     def make(model):
         return acq.qLogExpectedImprovement(model, 4.0, objective=LinearMCObjective(WEIGHTS))
 
-    with pytest.raises(RuntimeError, match="same number of dimensions"):
-        make(model)(points(model, S, 2))
+    assert_optimises(assert_equals_loop(make, model, copies, 2), 2)
     averaged = acquisition.MemberAverage(model, make)
     for member, copy in zip(averaged.members, copies, strict=True):
         assert_close(member.model.posterior(GRID).mean, copy.posterior(GRID).mean)
@@ -279,12 +278,6 @@ def test_multi_fidelity_knowledge_gradient():
     ours = make(acquisition.qMultiFidelityKnowledgeGradient)
     theirs = make(acq.qMultiFidelityKnowledgeGradient)
     assert_optimises(assert_equals_loop(ours, *fitted("multi-fidelity", S), 4, theirs), 2)
-
-
-def test_botorchs_knowledge_gradient_refuses():
-    model, _ = fitted("stock", S)
-    with pytest.raises(AssertionError, match="output shape"):
-        acq.qKnowledgeGradient(model, 2)(points(model, S, 4))
 
 
 def test_hypervolume_knowledge_gradient():

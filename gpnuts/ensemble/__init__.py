@@ -1,6 +1,6 @@
 """Draws of the hyperparameters, loaded in place into a model that BoTorch sees as an ensemble."""
 
-from gpnuts.ensemble import paths  # noqa: F401  (registers pathwise sampling for ensembles)
+from gpnuts.ensemble import attaching, paths  # noqa: F401  (they register with torch and BoTorch)
 from gpnuts.ensemble.conversion import convert, is_ensemble, unfit
 from gpnuts.ensemble.members import evenly_spaced, member_models, select_members
 from gpnuts.ensemble.state import is_ensemble_state, load_state_dict
