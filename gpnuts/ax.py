@@ -10,6 +10,7 @@ from typing import Any
 
 from botorch.models import MixedSingleTaskGP, MultiTaskGP, SingleTaskGP, SingleTaskMultiFidelityGP
 from botorch.models.fully_bayesian import SaasFullyBayesianSingleTaskGP
+from botorch.models.fully_bayesian_multitask import SaasFullyBayesianMultiTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.transforms.input import InputTransform
 from botorch.models.transforms.outcome import OutcomeTransform
@@ -17,6 +18,7 @@ from botorch.utils.datasets import SupervisedDataset
 from botorch.utils.types import DEFAULT, _DefaultType
 from torch import Tensor
 
+from gpnuts.acquisition import REPLACEMENTS
 from gpnuts.ensemble import is_ensemble_state, load_state_dict
 from gpnuts.errors import GPNutsError, import_extra
 from gpnuts.fit import count_members, fit_fully_bayesian
@@ -25,13 +27,14 @@ from gpnuts.sampling import Options
 
 import_extra("ax", "ax")
 
+import ax.adapter.transfer_learning  # noqa: E402, F401  (it adds BOTL to the generator registry)
 from ax.adapter.registry import Generators  # noqa: E402
 from ax.api.client import Client  # noqa: E402
-from ax.core.search_space import SearchSpace  # noqa: E402
 from ax.generation_strategy.generation_strategy import GenerationStrategy  # noqa: E402
-from ax.generators.torch.botorch_modular.surrogate import SurrogateSpec  # noqa: E402
-from ax.generators.torch.botorch_modular.utils import ModelConfig, fit_botorch_model  # noqa: E402
-from ax.storage.botorch_modular_registry import register_model  # noqa: E402
+from ax.generation_strategy.generator_spec import GeneratorSpec  # noqa: E402
+from ax.generators.torch.botorch_modular import surrogate, utils  # noqa: E402
+from ax.generators.torch.botorch_modular.generator import BoTorchGenerator  # noqa: E402
+from ax.storage import botorch_modular_registry as registry  # noqa: E402
 
 # Ax copies and stores its options, which a model or a pool of workers would not survive.
 SAMPLER_OPTIONS = tuple(
@@ -100,6 +103,13 @@ class NutsSaasGP(NutsModel, SaasGP):
         return {**super().construct_inputs(training_data), **warping}
 
 
+class NutsDefaultGP(NutsModel):
+    """Leaves the choice to Ax: each fit builds the counterpart of the model that Ax would use."""
+
+    def __new__(cls, chosen_class: type, **inputs: Any) -> Any:
+        return chosen_class(**inputs)
+
+
 COUNTERPARTS: dict[type, type] = {
     SingleTaskGP: NutsSingleTaskGP,
     MixedSingleTaskGP: NutsMixedGP,
@@ -108,11 +118,27 @@ COUNTERPARTS: dict[type, type] = {
     SaasGP: NutsSaasGP,
     SaasFullyBayesianSingleTaskGP: NutsSaasGP,
 }
-for _model_class in COUNTERPARTS.values():
-    register_model(_model_class)
+MULTI_TASK_GENERATORS = (Generators.ST_MTGP, Generators.SAAS_MTGP, Generators.BOTL)
+
+for _model_class in (*COUNTERPARTS.values(), NutsDefaultGP):
+    registry.register_model(_model_class)
+for _function in REPLACEMENTS.values():
+    # Not `register_acquisition_function`, which would take the name of BoTorch's class.
+    _name = f"gpnuts.{_function.__name__}"
+    registry.ACQUISITION_FUNCTION_REGISTRY[_function] = _name
+    registry.REVERSE_ACQUISITION_FUNCTION_REGISTRY[_name] = _function
 
 
-@fit_botorch_model.register(NutsModel)
+@surrogate.submodel_input_constructor.register(NutsDefaultGP)
+def _choose_model(_: type, **context: Any) -> dict[str, Any]:
+    """Ax's choice depends on the search space after its transforms, so it waits until the fit."""
+    chosen = _counterpart(
+        utils.choose_model_class(context["dataset"], context["search_space_digest"])
+    )
+    return {"chosen_class": chosen, **surrogate.submodel_input_constructor(chosen, **context)}
+
+
+@utils.fit_botorch_model.register(NutsModel)
 def _fit(model: Any, mll_class: Any = None, mll_options: dict[str, Any] | None = None) -> None:
     fit_fully_bayesian(model, **{"disable_progbar": True, **(mll_options or {})})
 
@@ -140,36 +166,35 @@ def use_gpnuts(
         The client.
     """
     _check_options(sampler_options)
-    strategy, search_space = _strategy_and_search_space(client)
+    strategy = _strategy_of(client)
 
-    def converted(config: ModelConfig) -> ModelConfig:
-        current = config.botorch_model_class or _default_class(search_space)
+    def converted(config: utils.ModelConfig) -> utils.ModelConfig:
+        current = config.botorch_model_class or NutsDefaultGP
         chosen = _counterpart(model_class or current)
-        kept_options = config.model_options if chosen is COUNTERPARTS.get(current, current) else {}
+        is_same = current is NutsDefaultGP or chosen is COUNTERPARTS.get(current, current)
         return dataclasses.replace(
             config,
             botorch_model_class=chosen,
-            model_options={**kept_options, **(model_options or {})},
+            model_options={**(config.model_options if is_same else {}), **(model_options or {})},
             mll_options=dict(sampler_options),
         )
 
-    generators = [
-        spec.generator_kwargs
-        for node in strategy.nodes_by_name.values()
-        for spec in node.generator_specs
-        if spec.generator_enum is Generators.BOTORCH_MODULAR
-    ]
-    if not generators:
+    changes = []  # applied only once every node is known to work
+    for node in strategy.nodes_by_name.values():
+        for spec in node.generator_specs:
+            if issubclass(spec.generator_enum.generator_class, BoTorchGenerator):
+                try:
+                    changes.append((spec, _new_arguments(spec, converted)))
+                except GPNutsError as error:
+                    where = f"Node {node.name!r} ({spec.generator_enum.name})"
+                    raise GPNutsError(f"{where} cannot be converted. {error}") from None
+    if not changes:
         raise GPNutsError(
             f"The generation strategy {strategy.name!r} fits no BoTorch model. Call "
             'client.configure_generation_strategy(method="fast") first.'
         )
-    surrogates = [
-        _with_configs(kwargs.get("surrogate_spec") or SurrogateSpec(), converted)
-        for kwargs in generators
-    ]
-    for kwargs, surrogate in zip(generators, surrogates, strict=True):
-        kwargs["surrogate_spec"] = surrogate
+    for spec, arguments in changes:
+        spec.generator_kwargs = spec.generator_kwargs | arguments
     client.set_generation_strategy(strategy)  # saves it, if the client has a database
     return client
 
@@ -186,38 +211,48 @@ def _check_options(options: dict[str, Any]) -> None:
     count_members(options.get("num_members"), options.get("thinning"), checked.num_samples)
 
 
-def _with_configs(spec: SurrogateSpec, converted: Callable[[ModelConfig], ModelConfig]) -> Any:
-    return dataclasses.replace(
-        spec,
-        model_configs=list(map(converted, spec.model_configs)),
-        metric_to_model_configs={
-            metric: list(map(converted, configs))
-            for metric, configs in spec.metric_to_model_configs.items()
-        },
+def _new_arguments(spec: GeneratorSpec, converted: Callable[[Any], Any]) -> dict[str, Any]:
+    """Return the keywords that make a generator fit with gpnuts."""
+    kind = spec.generator_enum
+    defaults = kind.GENERATOR_KEY_TO_GENERATOR_SETUP[kind.value].default_generator_kwargs
+    given = {**(defaults or {}), **spec.generator_kwargs}
+    built = given.get("surrogate")
+    old = (
+        built.surrogate_spec if built else given.get("surrogate_spec") or surrogate.SurrogateSpec()
     )
+    for_metrics = {k: [*map(converted, v)] for k, v in old.metric_to_model_configs.items()}
+    configs = [*map(converted, old.model_configs)]
+    if kind in MULTI_TASK_GENERATORS and not all(
+        issubclass(config.botorch_model_class, MultiTaskGP | NutsDefaultGP) for config in configs
+    ):
+        raise GPNutsError("It needs a multi-task model. Leave model_class out.")
+    new = dataclasses.replace(old, model_configs=configs, metric_to_model_configs=for_metrics)
+    arguments: dict[str, Any] = {"surrogate_spec": new}
+    if built:
+        refits = {"refit_on_cv": built.refit_on_cv, "warm_start_refit": built.warm_start_refit}
+        arguments = {"surrogate": surrogate.Surrogate(new, **refits)}
+    if given.get("botorch_acqf_class") in REPLACEMENTS:
+        arguments["botorch_acqf_class"] = REPLACEMENTS[given["botorch_acqf_class"]]
+    return arguments
 
 
-def _strategy_and_search_space(client: Client) -> tuple[GenerationStrategy, SearchSpace]:
+def _strategy_of(client: Client) -> GenerationStrategy:
     """Read what the client keeps private, and choose Ax's default strategy if it has none."""
     if not isinstance(client, Client):
         raise GPNutsError(f"use_gpnuts takes an ax.Client, not a {type(client).__name__}.")
     if client._maybe_experiment is None:
         raise GPNutsError("The client has no experiment. Call client.configure_experiment first.")
-    return client._generation_strategy_or_choose(), client._experiment.search_space
-
-
-def _default_class(search_space: SearchSpace) -> type:
-    parameters = search_space.parameters.values()
-    if any(getattr(parameter, "is_task", False) for parameter in parameters):
-        return MultiTaskGP
-    if any(parameter.is_fidelity for parameter in parameters):
-        return SingleTaskMultiFidelityGP
-    return SingleTaskGP
+    return client._generation_strategy_or_choose()
 
 
 def _counterpart(model_class: type) -> type:
     if isinstance(model_class, type) and issubclass(model_class, NutsModel):
         return model_class
+    if model_class is SaasFullyBayesianMultiTaskGP:
+        raise GPNutsError(
+            "gpnuts.ax has no multi-task model with the SAAS prior. Pass "
+            "model_class=gpnuts.ax.NutsMultiTaskGP, which has MultiTaskGP's priors."
+        )
     if model_class not in COUNTERPARTS:
         name = getattr(model_class, "__name__", "MyGP")
         raise GPNutsError(

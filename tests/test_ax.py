@@ -5,17 +5,37 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from ax import ChoiceParameterConfig, Client, RangeParameterConfig
 from ax.adapter.cross_validation import cross_validate
+from ax.adapter.registry import Generators, Mixed_transforms, Y_trans
+from ax.adapter.transfer_learning import transfer_learning_generator_specs_constructor
 from ax.adapter.transforms.choice_encode import ChoiceToNumericChoice
 from ax.adapter.transforms.standardize_y import StandardizeY
-from ax.core import ChoiceParameter, Experiment, ParameterType, RangeParameter, SearchSpace
+from ax.core import (
+    Arm,
+    ChoiceParameter,
+    Data,
+    Experiment,
+    ParameterType,
+    RangeParameter,
+    SearchSpace,
+)
+from ax.core.auxiliary import AuxiliaryExperimentPurpose
+from ax.core.auxiliary_source import AuxiliarySource
+from ax.generation_strategy.generation_node import GenerationNode
+from ax.generation_strategy.generation_strategy import GenerationStrategy
+from ax.generation_strategy.generator_spec import GeneratorSpec
+from ax.generators.torch.botorch_modular.surrogate import Surrogate, SurrogateSpec
+from ax.generators.torch.botorch_modular.utils import ModelConfig
+from botorch.acquisition import qKnowledgeGradient
 from botorch.acquisition.multi_objective import logei
 from botorch.models import PairwiseGP
+from botorch.models.transforms import Bilog, Log
 
-from gpnuts import GPNutsError, SaasGP
+from gpnuts import GPNutsError, SaasGP, acquisition, member_models
 from gpnuts.ax import (
     NutsMixedGP,
     NutsMultiFidelityGP,
@@ -38,7 +58,9 @@ def outcomes(parameters):
     return {"a": float(np.sin(parameters["x"] / 3)) + bonus, "b": parameters["z"] / 10}
 
 
-def started(parameters=RANGES, objective="a", method="fast", experiment=None, extra=()):
+def started(
+    parameters=RANGES, objective="a", method="fast", experiment=None, extra=(), measure=outcomes
+):
     """A client with 12 results, whose next trial needs a model."""
     client, rng = Client(random_seed=0), np.random.default_rng(0)
     if experiment is None:
@@ -51,7 +73,7 @@ def started(parameters=RANGES, objective="a", method="fast", experiment=None, ex
     for index in range(12):
         point = dict(zip("xz", rng.uniform(0, 10, 2).tolist(), strict=True))
         point |= {name: values[index % len(values)] for name, values in dict(extra).items()}
-        data = {name: value for name, value in outcomes(point).items() if name in objective}
+        data = {name: value for name, value in measure(point).items() if name in objective}
         client.complete_trial(client.attach_trial(point), data)
     return client
 
@@ -169,10 +191,168 @@ def test_tasks_and_fidelities_get_their_models(parameter, values, expected):
 
 
 def test_mixed_model_takes_categories_that_are_not_one_hot_encoded():
-    parameters = [*RANGES, ChoiceParameterConfig("colour", COLOURS, "str", is_ordered=False)]
-    client = use_gpnuts(started(parameters, extra={"colour": COLOURS}), NutsMixedGP, **BRIEF)
+    client = use_gpnuts(with_colours(), NutsMixedGP, **BRIEF)
     spec(client).generator_kwargs["transforms"] = [ChoiceToNumericChoice, StandardizeY]
     assert isinstance(next_model(client), NutsMixedGP)
+
+
+def with_generators(client, *specs, **node_options):
+    for each in specs:
+        each.generator_gen_kwargs["model_gen_options"] = {"optimizer_kwargs": QUICK_SEARCH}
+    node = GenerationNode(name="MBM", generator_specs=specs, **node_options)
+    client.set_generation_strategy(GenerationStrategy(nodes=[node]))
+    return client
+
+
+def with_colours():
+    parameters = [*RANGES, ChoiceParameterConfig("colour", COLOURS, "str", is_ordered=False)]
+    return started(parameters, extra={"colour": COLOURS})
+
+
+def with_a_source(source=started):
+    client, earlier = started(), source()._experiment
+    earlier.name = "earlier"
+    purpose = AuxiliaryExperimentPurpose.TRANSFERABLE_EXPERIMENT
+    client._experiment.add_auxiliary_experiment(purpose, AuxiliarySource(earlier))
+    return client
+
+
+def with_two_batches():
+    client = Client(random_seed=0)
+    client.configure_experiment(parameters=RANGES)
+    client.configure_optimization(objective="a")
+    experiment = client._experiment
+    experiment.status_quo = Arm({"x": 5.0, "z": 5.0})
+    for seed in range(2):
+        run = Generators.SOBOL(experiment=experiment, seed=seed).gen(5)
+        trial = experiment.new_batch_trial(run, should_add_status_quo_arm=True)
+        trial.mark_running(no_runner_required=True)
+        rows = [
+            {"trial_index": trial.index, "arm_name": arm.name, "sem": None}
+            | {"metric_name": "a", "metric_signature": "a", "mean": outcomes(arm.parameters)["a"]}
+            for arm in trial.arms
+        ]
+        experiment.attach_data(Data(df=pd.DataFrame(rows)))
+        trial.mark_completed()
+    return client
+
+
+# For each of Ax's generators: a client that suits it, and the model that it fits or its refusal.
+GENERATORS = {
+    "BOTORCH_MODULAR": (with_colours, NutsSingleTaskGP),
+    "BO_MIXED": (with_colours, NutsMixedGP),
+    "SAASBO": (started, NutsSaasGP),
+    "ST_MTGP": (with_two_batches, NutsMultiTaskGP),
+    "BOTL": (with_a_source, NutsMultiTaskGP),
+    "SAAS_MTGP": (started, "'MBM' .SAAS_MTGP.* model_class=gpnuts.ax.NutsMultiTaskGP"),
+} | dict.fromkeys(
+    ["SOBOL", "UNIFORM", "IN_SAMPLE_UNIFORM", "FACTORIAL", "THOMPSON"]
+    + ["EMPIRICAL_BAYES_THOMPSON", "EB_ASHR"],
+    (started, "fits no BoTorch model"),
+)
+
+
+@pytest.mark.parametrize("generator", Generators, ids=lambda generator: generator.name)
+def test_every_generator_is_converted_or_refused(generator):
+    build, expected = GENERATORS[generator.name]
+    client = with_generators(build(), GeneratorSpec(generator))
+    if isinstance(expected, str):
+        with pytest.raises(GPNutsError, match=expected):
+            use_gpnuts(client)
+        assert spec(client).generator_kwargs == {}
+    else:
+        model = next_model(use_gpnuts(client, **BRIEF))
+        assert isinstance(model, expected) and model.num_mcmc_samples == 4
+
+
+def test_the_advice_for_multi_task_saas_works_and_one_task_is_refused():
+    client = with_generators(with_two_batches(), GeneratorSpec(Generators.SAAS_MTGP))
+    with pytest.raises(GPNutsError, match="multi-task model"):
+        use_gpnuts(client, NutsSaasGP)
+    assert next_model(use_gpnuts(client, NutsMultiTaskGP, **BRIEF)).num_mcmc_samples == 4
+
+
+def with_a_third_parameter():
+    return started(
+        [*RANGES, RangeParameterConfig("w", (0.0, 1.0), "float")], extra={"w": [0.2, 0.7]}
+    )
+
+
+@pytest.mark.parametrize("source", [started, with_a_third_parameter])
+def test_both_models_of_the_transfer_learning_strategy_are_fully_bayesian(source):
+    specs, selector = transfer_learning_generator_specs_constructor()
+    client = with_generators(with_a_source(source), *specs, best_model_selector=selector)
+    assert len(use_gpnuts(client, **BRIEF).get_next_trials(max_trials=1)) == 1
+    transferring, alone = (each.fitted_adapter.generator.surrogate.model for each in specs)
+    assert isinstance(transferring, NutsMultiTaskGP) and isinstance(alone, NutsSingleTaskGP)
+    assert transferring.num_mcmc_samples == alone.num_mcmc_samples == 4
+    assert transferring.train_targets.shape[-1] == 24
+
+
+def test_the_choice_of_model_follows_the_transforms_and_is_saved(tmp_path):
+    client = with_colours()
+    spec(client).generator_kwargs["transforms"] = Mixed_transforms + Y_trans
+    use_gpnuts(use_gpnuts(client), **BRIEF).save_to_json_file(path := str(tmp_path / "client.json"))
+    assert isinstance(next_model(Client.load_from_json_file(path)), NutsMixedGP)
+
+
+def test_a_generator_that_is_given_a_surrogate():
+    surrogate = Surrogate(refit_on_cv=True)
+    generator = GeneratorSpec(Generators.BOTORCH_MODULAR, {"surrogate": surrogate})
+    client = use_gpnuts(with_generators(started(), generator), **BRIEF)
+    assert isinstance(next_model(client), NutsSingleTaskGP)
+    assert generator.fitted_adapter.generator.surrogate.refit_on_cv
+
+
+def test_knowledge_gradient_is_replaced_and_saved(tmp_path):
+    client = started()
+    spec(client).generator_kwargs["botorch_acqf_class"] = qKnowledgeGradient
+    spec(client).generator_kwargs["botorch_acqf_options"] = {"num_fantasies": 2}
+    use_gpnuts(client, **BRIEF).save_to_json_file(path := str(tmp_path / "client.json"))
+    client = Client.load_from_json_file(path)
+    assert next_model(client).num_mcmc_samples == 4
+    assert (
+        spec(client).fitted_adapter.generator.botorch_acqf_class is acquisition.qKnowledgeGradient
+    )
+
+
+def positive(parameters):
+    return {name: np.exp(2 * value) for name, value in outcomes(parameters).items()}
+
+
+def marginal_samples(posterior):
+    """The first output at evenly spaced levels of its normal distribution, `level x point`."""
+    posterior = getattr(posterior, "posteriors", [posterior])[0]
+    normal = torch.special.ndtri((torch.arange(2**14, dtype=torch.float64) + 0.5) / 2**14)
+    base = normal.view(-1, 1, 1).expand(-1, *posterior.base_sample_shape)
+    return posterior.rsample_from_base_samples(normal.shape, base).detach().flatten(1)
+
+
+@pytest.mark.parametrize("objective", ["a", "a, b"])
+@pytest.mark.parametrize("transform", [Log, Bilog])
+def test_predictions_under_an_outcome_transform_are_the_mixtures(transform, objective):
+    config = ModelConfig(outcome_transform_classes=[transform])
+    arguments = {"surrogate_spec": SurrogateSpec([config]), "transforms": []}
+    generator = GeneratorSpec(Generators.BOTORCH_MODULAR, arguments)
+    client = use_gpnuts(
+        with_generators(started(objective=objective, measure=positive), generator), **BRIEF
+    )
+    # Only a fit: Ax's default acquisition functions take no model with a nonlinear transform.
+    client._generation_strategy.fit(client._experiment)
+    members = member_models(generator.fitted_adapter.generator.surrogate.model)
+    X = 10 * torch.rand(32, 2, dtype=torch.float64)
+    samples = torch.stack([marginal_samples(each.posterior(X[:, None])) for each in members])
+    predictions = client.predict([dict(zip("xz", x, strict=True)) for x in X.tolist()])
+    mean, sem = torch.tensor([prediction["a"] for prediction in predictions]).T
+    torch.testing.assert_close(mean, samples.mean((0, 1)), rtol=1e-3, atol=0)
+    torch.testing.assert_close(sem, samples.std((0, 1)), rtol=5e-3, atol=0)
+    within = samples.var(1).mean(0).sqrt()
+    assert not torch.allclose(sem, within, rtol=0.01, atol=0)  # the members' spread shows
+    by_default, by_fold = (
+        cross_validate(generator.fitted_adapter, **options)
+        for options in ({}, {"test_selector": lambda observation: True})
+    )
+    assert [r.predicted for r in by_default] == [r.predicted for r in by_fold]
 
 
 @pytest.mark.parametrize(
