@@ -12,6 +12,7 @@ from gpnuts.adapters.adapter import adapt, problems_of
 from gpnuts.adapters.posterior import starting_world
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.ensemble import restored_on_failure
+from gpnuts.ensemble.lists import update_list_class
 from gpnuts.errors import GPNutsError
 from gpnuts.sampling import Options, sample
 from gpnuts.sampling.convergence import FIRST_DRAWS
@@ -85,6 +86,7 @@ def fit_fully_bayesian(
         with restored_on_failure([model]):
             for adapter, own in zip(adapters, problems, strict=True):
                 adapter.load(list(islice(results, len(own))), num_members)
+            update_list_class(model)
     return model
 
 

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "adapters": ENGINE | {"ensemble", "hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},
     "ppl": ENGINE | RESULTS | {"adapters", "ensemble"},
-    "ax": {"errors", "ensemble", "fit", "models", "sampling"},
+    "ax": {"errors", "acquisition", "ensemble", "fit", "models", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}
 MUST_NOT_KNOW = dict.fromkeys(ENGINE, GP_LIBRARIES)

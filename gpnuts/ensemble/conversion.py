@@ -12,6 +12,7 @@ from torch import Tensor
 from gpnuts.ensemble.check import PARTS, Check, quietly
 from gpnuts.ensemble.exact import StackedExactGP
 from gpnuts.ensemble.layout import Layout, event_rank_of
+from gpnuts.ensemble.lists import update_list_class
 from gpnuts.ensemble.loaded import Loaded, unload
 from gpnuts.ensemble.looped import LoopedLikelihood, LoopedTransform
 from gpnuts.ensemble.model import Ensemble
@@ -63,6 +64,7 @@ def unfit(model: ModuleT) -> ModuleT:
             elif isinstance(child, Loaded):
                 unload(child)
             unstack_members(child)  # an unfitted model may have borrowed a fitted one's kernel
+        update_list_class(model)
     return model
 
 

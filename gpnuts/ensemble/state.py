@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from gpnuts.ensemble.check import quietly
 from gpnuts.ensemble.conversion import install, unfit, unfitted_layout
+from gpnuts.ensemble.lists import update_list_class
 from gpnuts.ensemble.loaded import is_botorch_bayesian, restore, with_metadata
 from gpnuts.ensemble.payload import EXTRA_KEYS, VERSION_KEY, holds_saved_data, read_payload
 from gpnuts.ensemble.stacking import fixed_noise_of, member_values
@@ -38,6 +39,7 @@ def load_state_dict(model: ModuleT, state_dict: Mapping[str, Tensor]) -> ModuleT
         )
     with restored_on_failure([model]):
         _load(model, with_metadata(state_dict))
+        update_list_class(model)
     return model
 
 
