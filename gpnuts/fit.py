@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 
 from gpnuts.adapters.adapter import adapt, problems_of
+from gpnuts.adapters.checks import exact_gps
 from gpnuts.adapters.posterior import starting_world
 from gpnuts.compiler import Potential, compile_density
-from gpnuts.ensemble import restored_on_failure
-from gpnuts.ensemble.lists import update_list_class
+from gpnuts.ensemble import changing, evenly_spaced, install, sources_of, update_list_class
 from gpnuts.errors import GPNutsError
 from gpnuts.sampling import Options, sample
 from gpnuts.sampling.convergence import FIRST_DRAWS
@@ -80,12 +80,15 @@ def fit_fully_bayesian(
     num_members = count_members(num_members, thinning, num_samples)
 
     with torch.inference_mode(False):
-        adapters = adapt(model)
-        problems = problems_of(model, adapters, warm_start)
-        results = iter(sample(list(chain(*problems)), options))
-        with restored_on_failure([model]):
+        gps = exact_gps(model)
+        adapters = adapt(sources_of(gps))
+        problems = problems_of(adapters, warm_start)
+        results = sample(list(chain(*problems)), options)
+        members, remaining = evenly_spaced(num_members, results[0].stats["lp"].size), iter(results)
+        with changing(model):
             for adapter, own in zip(adapters, problems, strict=True):
-                adapter.load(list(islice(results, len(own))), num_members)
+                for place, outcome in adapter.outcomes(list(islice(remaining, len(own)))).items():
+                    install(gps[place], members, *outcome)
             update_list_class(model)
     return model
 
@@ -97,7 +100,7 @@ def to_world(model: torch.nn.Module) -> World:
     `hyperposterior.draws`. It works on a private copy of the model.
     """
     with torch.inference_mode(False):
-        return starting_world([adapter.posterior for adapter in adapt(model)])
+        return starting_world([x.posterior for x in adapt(sources_of(exact_gps(model)))])
 
 
 def compile_potential(model: torch.nn.Module, backend: str = "auto") -> Potential:
@@ -108,7 +111,7 @@ def compile_potential(model: torch.nn.Module, backend: str = "auto") -> Potentia
     """
     options = Options(backend=backend)
     with torch.inference_mode(False):
-        adapters = adapt(model)
+        adapters = adapt(sources_of(exact_gps(model)))
         world = starting_world([adapter.posterior for adapter in adapters])
         flat, device = FlatPotential(world), adapters[0].device
         start = flat.flatten(world).numpy()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -87,7 +87,8 @@ class Hyperposterior:
             or batch entries were sampled one by one.
         warm: What a later fit starts from: nested lists and dicts of NumPy arrays and plain values.
         stale: Whether the data has changed since the draws were made.
-        raw_draws: `{parameter path: [chain, draw, *shape]}`: the values that modules hold.
+        raw_draws: `{path: [chain, draw, *shape]}`: the parameters that modules hold, and any
+            buffers that they learn from those.
     """
 
     draws: dict[str, Tensor]
@@ -98,6 +99,10 @@ class Hyperposterior:
     warm: Any = None
     stale: bool = False
     raw_draws: dict[str, Tensor] = field(default_factory=dict)
+
+    def with_members(self, positions: Tensor) -> Hyperposterior:
+        """Return a copy whose members are these draws of the chains laid end to end."""
+        return replace(self, members=at_positions(self.draws, positions))
 
     def summary(self, max_elements: int | None = 8) -> Summary:
         """Return a table of quantiles, ESS and R-hat: a string that notebooks show as HTML.
@@ -110,7 +115,7 @@ class Hyperposterior:
 
     def plot(self, names: Sequence[str] | None = None, max_elements: int | None = 4) -> Figure:
         """Draw each posterior over its prior. See `gpnuts.plots.plot_hyperposterior`."""
-        from gpnuts.plots import plot_hyperposterior  # plots imports this module
+        from gpnuts.plots import plot_hyperposterior  # It loads BoTorch.
 
         return plot_hyperposterior(self, names, max_elements)
 
@@ -147,6 +152,11 @@ class Hyperposterior:
 
     def __repr__(self) -> str:
         return f"Hyperposterior({', '.join(self.draws)}; {self.diagnostics}; stale={self.stale})"
+
+
+def at_positions(draws: dict[str, Tensor], positions: Tensor) -> dict[str, Tensor]:
+    """Pick from each `[chain, draw, *shape]`, with the chains laid end to end."""
+    return {name: value.flatten(0, 1)[positions] for name, value in draws.items()}
 
 
 def _map_leaves(function: Any, tree: Any) -> Any:

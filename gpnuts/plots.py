@@ -14,12 +14,13 @@ from botorch.sampling.get_sampler import get_sampler
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError, import_extra
-from gpnuts.hyperposterior import Hyperposterior
 from gpnuts.report.summary import elements, leading_elements
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from gpnuts.hyperposterior import Hyperposterior
 
 POSTERIOR_COLOR, PRIOR_COLOR = "C0", "0.6"
 GRID_POINTS = 200
@@ -229,7 +230,7 @@ def _training_data(model: Any) -> tuple[Tensor, Tensor]:
 
 def _hyperposterior(source: Any) -> Hyperposterior:
     hyperposterior = getattr(source, "hyperposterior", source)
-    if not isinstance(hyperposterior, Hyperposterior):
+    if not hasattr(hyperposterior, "sample_stats"):
         raise GPNutsError(
             f"This {type(source).__name__} has no hyperposterior. Call gpnuts.fit_fully_bayesian "
             "first; of a ModelListGP, plot one of its `models`."

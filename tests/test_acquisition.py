@@ -40,6 +40,7 @@ from tests.ensemble.zoo import (
     points,
     rand,
     stock,
+    with_noise_as_data,
 )
 
 S = 2
@@ -294,6 +295,8 @@ def test_joint_entropy_search(kind, noiseless):
     if kind == "fixed noise" and not noiseless:
         pytest.skip("BoTorch conditions without the noise that such a model needs")
     model, copies = fitted(kind, S)
+    if noiseless and kind != "fixed noise":  # GPyTorch leaves given noise out of the mean
+        copies = [*map(with_noise_as_data, copies)]
     inputs, outputs = rand(2, S, D, seed=1), 3 + rand(2, S, 1)
     X, ours = points(model, S, 1), acquisition.qJointEntropySearch
     single = ours if kind == "normalize, warp" else joint_entropy_search.qJointEntropySearch

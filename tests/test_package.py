@@ -3,6 +3,9 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -12,22 +15,23 @@ from gpnuts.errors import import_extra
 
 PACKAGE = Path(gpnuts.__file__).parent
 
-ENGINE = {"errors", "compiler", "world", "sampling"}
+BASE = {"errors", "runtime"}
+ENGINE = BASE | {"compiler", "world", "sampling"}
 RESULTS = {"errors", "hyperposterior", "report", "plots"}
 MAY_IMPORT = {
-    "errors": set(),
-    "compiler": {"errors"},
-    "world": {"errors", "compiler"},
-    "sampling": {"errors", "compiler", "report"},
+    **dict.fromkeys(BASE, set()),
+    "compiler": BASE,
+    "world": BASE | {"compiler"},
+    "sampling": BASE | {"compiler", "hyperposterior", "report"},
     **dict.fromkeys(RESULTS - {"errors"}, RESULTS),
     "models": {"errors"},
-    "modules": {"errors"},
-    "predict": {"errors", "modules", "ensemble"},
-    "ensemble": {"errors", "hyperposterior", "modules", "predict"},
+    "modules": BASE | {"compiler"},
+    "predict": BASE | {"compiler", "world", "modules"},
+    "ensemble": BASE | {"world", "hyperposterior", "models", "modules", "predict"},
     "acquisition": {"errors", "ensemble"},
-    "adapters": ENGINE | {"ensemble", "hyperposterior", "models", "modules"},
-    "fit": ENGINE | {"adapters", "ensemble"},
-    "ppl": ENGINE | RESULTS | {"adapters", "ensemble"},
+    "adapters": ENGINE | {"hyperposterior", "models", "modules"},
+    "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both
+    "ppl": ENGINE | RESULTS | {"adapters", "modules"},
     "ax": {"errors", "acquisition", "ensemble", "fit", "models", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}
@@ -35,7 +39,10 @@ MUST_NOT_KNOW = dict.fromkeys(ENGINE, GP_LIBRARIES)
 
 
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Imports for annotations alone do not run, so they do not count."""
+    statements = ast.parse(path.read_text()).body
+    running = (s for s in statements if not ast.unparse(s).startswith("if TYPE_CHECKING"))
+    for node in chain(*map(ast.walk, running)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -52,6 +59,29 @@ def test_imports_run_one_way():
             if library in MUST_NOT_KNOW.get(part, set()) | {"jax", "numpyro", "pyro"}:
                 wrong.add((part, library))
     assert not wrong
+
+
+def test_no_files_import_each_other_in_a_circle():
+    def name_of(path):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        return ".".join(parts).removesuffix(".__init__")
+
+    files = {name_of(path): path for path in PACKAGE.rglob("*.py")}
+    graph = {}
+    for name, path in files.items():
+        targets = (".".join(p if ".".join(p) in files else p[:-1]) for p in imports_of(path))
+        graph[name] = {target for target in targets if target in files} - {name}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)
+
+
+def test_no_two_files_share_a_name():
+    names = Counter(path.stem for path in PACKAGE.rglob("[!_]*.py"))
+    assert max(names.values()) == 1
+
+
+def test_the_nuts_kernel_knows_no_torch():
+    files = (PACKAGE / "sampling" / "nuts").glob("*.py")
+    assert "torch" not in {library for path in files for library, *_ in imports_of(path)}
 
 
 def test_importing_gpnuts_loads_no_other_library():

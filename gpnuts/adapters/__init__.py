@@ -1,5 +1,5 @@
-"""GPyTorch's priors, constraints and marginal likelihood as a World.
+"""A GP's priors, constraints and marginal likelihood as a World, and its draws as a hyperposterior.
 
-`adapter` is the way in. It copies the model (`copying`), sorts its priors (`claims`), fills the
-gaps (`defaults`), declares the World (`posterior`) and splits independent outputs (`plates`).
+`adapter` is the way in. `priors` gives each parameter its density, `likelihoods` gives the data
+theirs, `posterior` declares the World of both, and `batches` splits independent outputs.
 """

@@ -1,59 +1,85 @@
-"""One model's side of a fit: problems for the sampler going out, members coming back."""
+"""One model's side of a fit: problems for the sampler going out, a hyperposterior coming back."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from botorch.models.deterministic import DeterministicModel
 from torch import Tensor, nn
 
-from gpnuts import ensemble
 from gpnuts.adapters import batches, results, resuming
 from gpnuts.adapters.botorch_bayesian import equivalent_model
-from gpnuts.adapters.checks import check_kind, check_model
-from gpnuts.adapters.host import host_copy, parameter_paths
-from gpnuts.adapters.likelihoods import marginal
-from gpnuts.adapters.posterior import Posterior, gps_in
+from gpnuts.adapters.checks import check_model
+from gpnuts.adapters.likelihoods.marginal import Marginal
+from gpnuts.adapters.likelihoods.outliers import find_outliers
+from gpnuts.adapters.posterior import Posterior
 from gpnuts.adapters.priors.terms import unregistered_priors
-from gpnuts.ensemble.conversion import children_of
-from gpnuts.ensemble.loaded import is_botorch_bayesian, load_members
-from gpnuts.ensemble.single import learned_buffers
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.hyperposterior import Hyperposterior
-from gpnuts.sampling import Problem, Result
+from gpnuts.modules.copying import host_copy
+from gpnuts.modules.handover import Adjustments, Source, adjust
+from gpnuts.modules.inspection import children_of, is_botorch_bayesian
+from gpnuts.sampling import Problem, Result, diagnostics
+
+
+class Outcome(NamedTuple):
+    """What a fit has found for one GP.
+
+    Attributes:
+        hyperposterior: It has no members yet.
+        buffers: By path, those that the GP has learned from its data or drawn.
+        adjustments: What must change in the GP for as long as it is fitted.
+    """
+
+    hyperposterior: Hyperposterior
+    buffers: dict[str, Tensor]
+    adjustments: Adjustments
 
 
 class Adapter:
-    """Reads an exact GP, which stays untouched until `load`.
+    """Reads an exact GP, or several that share a parameter.
 
     Args:
-        models: The GP, fitted or not; or several that share a parameter.
+        sources: The GPs by their places in the fit. Their models are taken over.
 
     Attributes:
         posterior: The joint posterior of all outputs and batch entries, on the CPU.
-        dtype: The model's.
-        device: The model's.
+        device: Where the GPs are.
     """
 
-    def __init__(self, *models: Any) -> None:
-        self.models = models
-        source = models[0] if len(models) == 1 else nn.ModuleList(models)
-        self._originals = parameter_paths(source)
-        if is_botorch_bayesian(source):
-            source = equivalent_model(source)
-        copy = host_copy(source)[0]
-        gps = [ensemble.unfit(gp) for gp in gps_in(copy)]
+    def __init__(self, sources: dict[int, Source]) -> None:
+        self.sources = sources
+        self._first = first = next(iter(sources.values()))
+        self.device, gps = first.device, [source.model for source in sources.values()]
+        if is_botorch_bayesian(first.model):
+            gps = [host_copy(equivalent_model(first.model.pyro_model))[0]]
         for gp in gps:
             check_model(gp)
-        first = gps_in(source)[0]
-        tensors = (*first.train_inputs, first.train_targets, torch.empty(0))
-        self.dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
-        self.device = first.train_targets.device
-
-        self._settled = _rehearse(gps)
-        self._batch_shape = gps[0].marginal_batch_shape
-        is_plate = len(gps) == 1 and self._batch_shape.numel() > 1
-        self._template = host_copy(copy)[0] if is_plate else None
-        self.posterior = Posterior(copy, self._originals)
+        self._adjustments = [find_outliers(gp) for gp in gps]
+        for gp, adjustments in zip(gps, self._adjustments, strict=True):
+            adjust(gp, adjustments)
+        marginals = [
+            Marginal(gp, x.given_noise) for gp, x in zip(gps, sources.values(), strict=True)
+        ]
+        if len({marginal.batch_shape for marginal in marginals}) > 1:
+            raise GPNutsError(
+                "Models of a list that share a parameter must have the same number of outputs and "
+                "the same batch shape. Give each model its own modules."
+            )
+        self._batch_shape = marginals[0].batch_shape
+        model, aliases, self._template = gps[0], first.aliases, None
+        if len(gps) > 1:
+            model = nn.ModuleList(gps)
+            aliases = {
+                tensor: f"{k}.{path}"
+                for k, source in reversed(list(enumerate(sources.values())))
+                for tensor, path in source.aliases.items()
+            }
+        elif self._batch_shape.numel() > 1:
+            self._template = host_copy(model)[0]
+        self.posterior = Posterior(model, marginals, aliases)
         self._parts = [self.posterior]
         self._warn()
 
@@ -64,11 +90,11 @@ class Adapter:
             warm_start: An earlier fit. By default the model's own, if its structure is the same.
             label: Tells this model's quantities from those of others in the same fit.
         """
-        own = getattr(self.models[0], "hyperposterior", None)
+        own = self._first.earlier
         if warm_start is None and own is not None and not resuming.difference(self.posterior, own):
             warm_start = own
         if self._template is not None:
-            self._parts = batches.split(self.posterior, self._template, self._originals)
+            self._parts = batches.split(self.posterior, self._template, self._first.aliases)
         states: list[resuming.State | None] = [None] * len(self._parts)
         if warm_start is not None:
             states = resuming.resume(self.posterior, self._parts, warm_start)
@@ -79,41 +105,46 @@ class Adapter:
             for part, state, entry in zip(self._parts, states, labels, strict=True)
         ]
 
-    def load(self, sampled: list[Result], num_members: int) -> None:
-        """Make each model an ensemble, from the results of the `problems`."""
-        whole = self.posterior
+    def outcomes(self, sampled: list[Result]) -> dict[int, Outcome]:
+        """The outcome for each of `sources`, from the results of the `problems`."""
+        whole, found = self.posterior, {}
         quantities = results.gather(whole, sampled, self._batch_shape)
         draws, raw_draws = results.shown(quantities), results.raw_draws(whole, quantities)
         priors = results.priors(whole)
-        for model, gp, settled in zip(self.models, whole.gps, self._settled, strict=True):
-            own_draws = self._as_model(results.renamed(draws, whole, gp))
+        for place, marginal, own in zip(
+            self.sources, whole.marginals, self._adjustments, strict=True
+        ):
+            gp = marginal.model
             hyperposterior = Hyperposterior(
-                draws=own_draws,
+                draws=self._as_model(results.renamed(draws, whole, gp)),
                 raw_draws=results.renamed(raw_draws, whole, gp),
-                members=results.thin(own_draws, num_members),
+                members={},
                 priors=results.renamed(priors, whole, gp),
-                diagnostics=results.diagnostics(sampled),
+                diagnostics=diagnostics(sampled),
                 sample_stats=results.sample_stats(sampled),
                 warm=resuming.remember(whole, self._parts, [result.warm for result in sampled]),
             )
-            if is_botorch_bayesian(model):
-                load_members(model, hyperposterior)
-                continue
-            for path, buffer in self._as_model(settled).items():
-                owner, _, name = path.rpartition(".")
-                model.get_submodule(owner).register_buffer(name, buffer)
-            raw_members = results.thin(hyperposterior.raw_draws, num_members)
-            ensemble.convert(model, raw_members, hyperposterior)
+            floors = {
+                f"{path}.lower_bound": module.lower_bound
+                for path, module in gp.named_modules()
+                if module in whole.unbounded
+            }
+            found[place] = Outcome(
+                hyperposterior, self._as_model(marginal.buffers), {**own, **floors}
+            )
+        return found
 
     def _as_model(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.to(self.device, self.dtype) for name, tensor in tensors.items()}
+        return {name: x.to(self.device, self._first.dtype) for name, x in tensors.items()}
 
     def _warn(self) -> None:
         held = self.posterior.held
-        if weights := [p.name for p in held if p.is_trainable and p.shape.numel()]:
+        if weights := [p for p in held if p.is_trainable and p.shape.numel()]:
             warn(
-                f"Held at their current values, because they have no prior: {', '.join(weights)}. "
-                "Register a prior to sample them, or set requires_grad=False to silence this."
+                "Held at their current values, because they have no prior: "
+                f"{', '.join(p.name for p in weights)}. Set requires_grad=False to silence this. "
+                'To sample one, call model.register_prior("weights_prior", prior, '
+                f"lambda m: m.{_as_code(weights[0].path, len(self.sources))})."
             )
         if ignored := unregistered_priors(self.posterior.model):
             warn(
@@ -124,39 +155,41 @@ class Adapter:
             )
 
 
-def adapt(model: Any) -> list[Adapter]:
-    """An adapter for each model of a list, and a common one for models that share a parameter."""
-    groups: list[tuple[list[Any], set[Tensor]]] = []
-    for child in _distinct(model):
-        check_kind(child)
-        models, trainable = [child], {p for p in parameter_paths(child) if p.requires_grad}
+def adapt(sources: Sequence[Source]) -> list[Adapter]:
+    """An adapter for each GP, and a common one for GPs that share a trainable parameter."""
+    groups: list[tuple[list[int], set[Tensor]]] = []
+    for place, source in enumerate(sources):
+        places, trainable = [place], {p for p in source.model.parameters() if p.requires_grad}
         for group in [group for group in groups if group[1] & trainable]:
             groups = [other for other in groups if other is not group]
-            models, trainable = group[0] + models, group[1] | trainable
-        groups.append((models, trainable))
-    if not groups:
-        raise GPNutsError("The list of models is empty, so there is nothing to sample.")
-    return [Adapter(*models) for models, _ in groups]
+            places, trainable = group[0] + places, group[1] | trainable
+        groups.append((places, trainable))
+    adapters = []
+    for places, _ in groups:
+        models = nn.ModuleList(sources[place].model for place in places)
+        if len(groups) > 1:  # Groups may still share held modules.
+            models = host_copy(models)[0]
+        pairs = zip(places, models, strict=True)
+        adapters.append(Adapter({k: replace(sources[k], model=model) for k, model in pairs}))
+    return adapters
 
 
-def problems_of(model: Any, adapters: list[Adapter], warm_start: Any) -> list[list[Problem]]:
-    """The problems of each of a model's adapters, for `fit_fully_bayesian`'s `warm_start`."""
-    models = _distinct(model)
-    earlier = [None] * len(models) if warm_start is None else _fits_in(warm_start, len(models))
-    places = [models.index(adapter.models[0]) for adapter in adapters]
+def problems_of(adapters: list[Adapter], warm_start: Any) -> list[list[Problem]]:
+    """The problems of each adapter, for `fit_fully_bayesian`'s `warm_start`."""
+    count = sum(len(adapter.sources) for adapter in adapters)
+    earlier = [None] * count if warm_start is None else _fits_in(warm_start, count)
+    places = [next(iter(adapter.sources)) for adapter in adapters]
     return [
         adapter.problems(earlier[place], f"model {place}: " if len(adapters) > 1 else "")
         for adapter, place in zip(adapters, places, strict=True)
     ]
 
 
-def _distinct(model: Any) -> list[Any]:
-    return list({id(child): child for child in children_of(model)}.values())
-
-
 def _fits_in(warm_start: Any, count: int) -> list[Any]:
-    items = warm_start if isinstance(warm_start, list | tuple) else _distinct(warm_start)
-    found = [getattr(item, "hyperposterior", item) for item in items]
+    items = warm_start if isinstance(warm_start, list | tuple) else children_of(warm_start)
+    found = [
+        getattr(x, "hyperposterior", x) for x in items if not isinstance(x, DeterministicModel)
+    ]
     for item in found:
         if not isinstance(item, Hyperposterior):
             raise GPNutsError(
@@ -171,18 +204,6 @@ def _fits_in(warm_start: Any, count: int) -> list[Any]:
     return found
 
 
-def _rehearse(gps: list[Any]) -> list[dict[str, Tensor]]:
-    """Return the buffers that each GP has learned or drawn, which its members need too."""
-    fixed = [dict(gp.named_buffers()).keys() - learned_buffers(gp) for gp in gps]
-    for gp in gps:
-        marginal.prepare(gp)
-        marginal.rehearse(gp)
-    if len({gp.marginal_batch_shape for gp in gps}) > 1:
-        raise GPNutsError(
-            "Models of a list that share a parameter must have the same number of outputs and the "
-            "same batch shape. Give each model its own modules."
-        )
-    return [
-        {path: buffer.clone() for path, buffer in gp.named_buffers() if path not in own}
-        for gp, own in zip(gps, fixed, strict=True)
-    ]
+def _as_code(path: str, num_models: int) -> str:
+    """Write a parameter's path, without the place of its model in a list, as Python."""
+    return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", path.partition(".")[2] if num_models > 1 else path)

@@ -11,30 +11,31 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
-from gpnuts.adapters.host import host_copy
-from gpnuts.adapters.likelihoods import marginal
+from gpnuts.adapters.likelihoods.marginal import Marginal
 from gpnuts.adapters.posterior import Posterior
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.copying import host_copy
 
 
-def split(whole: Posterior, model: ExactGP, originals: Mapping[Tensor, str]) -> list[Posterior]:
+def split(whole: Posterior, model: ExactGP, aliases: Mapping[Tensor, str]) -> list[Posterior]:
     """Return a posterior for each batch entry, or just `whole` if the entries are coupled.
 
     Args:
         whole: The posterior of all entries together.
-        model: A rehearsed copy of the same model, which is left as it is.
-        originals: As for `Posterior`.
+        model: A copy of the same model from before `whole` took it over, which is left as it is.
+        aliases: As for `Posterior`.
     """
-    batch_shape = model.marginal_batch_shape
+    (marginal,) = whole.marginals
+    batch_shape = marginal.batch_shape
     rank = len(batch_shape)
     declared = [getattr(p.owner, "batch_shape", p.shape) for p in whole.nodes]
     if any(shape[:rank] != batch_shape for shape in [*declared, *(p.shape for p in whole.nodes)]):
         return [whole]
     entries = [tuple(slice(i, i + 1) for i in index) for index in np.ndindex(batch_shape)]
     for least_rank in (rank, rank + 1):
-        copies = (_narrowed(model, batch_shape, entry, least_rank) for entry in entries)
+        copies = (_narrowed(model, marginal, entry, least_rank) for entry in entries)
         try:
-            parts = [Posterior(copy, originals) for copy in copies]
+            parts = [Posterior(copy.model, [copy], aliases) for copy in copies]
         except GPNutsError:  # The whole model runs, so this guess at its batch was wrong.
             continue
         if _add_up(whole, parts, entries):
@@ -51,10 +52,10 @@ def join(parts: list[np.ndarray], batch_shape: torch.Size) -> np.ndarray:
 
 
 def _narrowed(
-    model: ExactGP, batch_shape: torch.Size, entry: tuple[slice, ...], least_rank: int
-) -> ExactGP:
+    model: ExactGP, whole: Marginal, entry: tuple[slice, ...], least_rank: int
+) -> Marginal:
     """Copy one entry of what looks batched: parameters, and other tensors from `least_rank` up."""
-    part, pieces = host_copy(model)
+    (part, pieces), batch_shape = host_copy(model), whole.batch_shape
     rank, unbatched = len(batch_shape), {x for x in part.train_inputs if x.ndim == 2}
     for tensor in filter(torch.is_tensor, pieces):
         is_data = (
@@ -66,8 +67,8 @@ def _narrowed(
         for name, size in vars(piece).items():
             if isinstance(size, torch.Size) and size[:rank] == batch_shape:
                 vars(piece)[name] = torch.Size([1] * rank) + size[rank:]
-    marginal.rehearse(part)
-    return part
+    given = whole.given_noise
+    return Marginal(part, given if given is None else given.expand(*batch_shape, -1)[entry])
 
 
 @torch.no_grad()

@@ -20,7 +20,6 @@ from gpytorch.models import ExactGP
 from gpytorch.priors import GammaPrior, LogNormalPrior, NormalPrior
 from torch import Tensor
 
-from gpnuts.ensemble.loaded import current_pyro_model
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.models import (
     SaasKernel,
@@ -107,19 +106,18 @@ class EquivalentGP(ExactGP):
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
-def equivalent_model(model: Any) -> EquivalentGP:
-    """Return a new, plain model with the priors and the current, transformed data of `model`.
+def equivalent_model(pyro_model: Any) -> EquivalentGP:
+    """Return a new, plain model with the priors and the data of a `PyroModel`.
 
     Its warp and its noise are those that BoTorch predicts with. The NumPyro code differs from them:
     it swaps the two concentrations, and loads the noise without the floor that it added.
     """
-    if type(model.pyro_model) not in KNOWN:
+    if type(pyro_model) not in KNOWN:
         raise GPNutsError(
-            f"{type(model.pyro_model).__name__} is a PyroModel whose density exists only as "
+            f"{type(pyro_model).__name__} is a PyroModel whose density exists only as "
             f"NumPyro code. gpnuts knows {', '.join(known.__name__ for known in KNOWN)}. Write "
             "yours as a GPyTorch model with priors, and fit that."
         )
-    pyro_model = current_pyro_model(model)
     covariance, mean, warp = _input_covariance(pyro_model), normal_mean(), None
     if isinstance(pyro_model, MultitaskSaasPyroModel):
         tasks, column = pyro_model.num_tasks, pyro_model.task_feature

@@ -3,17 +3,22 @@
 from typing import Any
 
 import gpytorch
-import psutil
 import torch
 from botorch.models import HigherOrderGP
+from botorch.models.deterministic import DeterministicModel
 from botorch.models.latent_kronecker_gp import LatentKroneckerGP
-from gpytorch.likelihoods import _GaussianLikelihoodBase
+from gpytorch.likelihoods import (
+    GaussianLikelihoodWithMissingObs,
+    HadamardGaussianLikelihood,
+    _GaussianLikelihoodBase,
+)
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ApproximateGP, ExactGP
 from torch import Tensor
 
-from gpnuts.adapters.likelihoods.marginal import event_shape
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.inspection import children_of, event_shape, task_input
+from gpnuts.runtime.limits import free_memory
 
 MAX_OBSERVATIONS = 10_000
 """The most rows, times tasks where they are observed together, of one Gaussian."""
@@ -22,8 +27,18 @@ MAX_OBSERVATIONS = 10_000
 _MATRICES = 12
 
 
-def check_kind(model: Any) -> None:
-    """Refuse anything but an exact GP."""
+def exact_gps(model: Any) -> list[ExactGP]:
+    """Return the GPs to fit. A list may hold deterministic models too, which need no fit."""
+    children = children_of(model)
+    gps = [x for x in children if x is model or not isinstance(x, DeterministicModel)]
+    if not gps:
+        raise GPNutsError("The list of models is empty of GPs, so there is nothing to sample.")
+    for gp in gps:
+        _check_kind(gp)
+    return gps
+
+
+def _check_kind(model: Any) -> None:
     name = type(model).__name__
     if isinstance(model, gpytorch.mlls.MarginalLogLikelihood):
         raise GPNutsError(f"Pass the model itself and not its {name}: use mll.model.")
@@ -36,6 +51,16 @@ def check_kind(model: Any) -> None:
         raise GPNutsError(
             f"{name} is not an exact GP. Pass an instance of gpytorch.models.ExactGP, such as "
             "SingleTaskGP, or a ModelListGP of them."
+        )
+    if model.train_inputs is None or not isinstance(model.train_targets, Tensor):
+        raise GPNutsError(
+            f"{name} has no training data. Call set_train_data(inputs, targets, strict=False); "
+            "tensors with no rows give draws from the prior."
+        )
+    if others := [type(x).__name__ for x in model.train_inputs if not isinstance(x, Tensor)]:
+        raise GPNutsError(
+            f"The training inputs of {name} are a {others[0]}, and gpnuts needs tensors. Keep such "
+            "objects in the kernel, and pass their indices as the inputs."
         )
 
 
@@ -69,14 +94,16 @@ def check_model(model: ExactGP) -> None:
 
 def _check_data(model: ExactGP) -> None:
     inputs, targets = model.train_inputs, model.train_targets
-    if inputs is None or not isinstance(targets, Tensor):
-        raise GPNutsError(
-            f"{type(model).__name__} has no training data. Call set_train_data(inputs, targets, "
-            "strict=False); tensors with no rows give draws from the prior."
-        )
     for tensor in inputs:
         _require_finite(tensor, "The training inputs", "Drop or impute those rows.")
-    _require_finite(targets, "The training targets", "Drop those rows before building the model.")
+    if gpytorch.settings.observation_nan_policy.value() != "ignore" or isinstance(
+        model.likelihood, GaussianLikelihoodWithMissingObs
+    ):
+        targets = targets.where(~targets.isnan(), 0.0)
+    fix = 'Drop those rows, or fit inside `with gpytorch.settings.observation_nan_policy("mask")`.'
+    _require_finite(targets, "The training targets", fix)
+    if isinstance(model.likelihood, HadamardGaussianLikelihood):
+        task_input(model)
     if not targets.ndim:
         raise GPNutsError("The training targets are a single number. Give them the shape [n].")
     n = event_shape(model)[0]
@@ -107,7 +134,7 @@ def _check_size(model: ExactGP) -> None:
             "gradient factorises their dense covariance. Fit a subset of the rows."
         )
     needed = _MATRICES * torch.float64.itemsize * size * model.train_targets.numel()
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_memory()):
         raise GPNutsError(
             f"Targets of shape {list(model.train_targets.shape)} need about {needed / 1e9:.1f} GB "
             f"of memory, and {free / 1e9:.1f} GB are free. Fit fewer rows or outputs at a time."

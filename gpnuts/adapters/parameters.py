@@ -8,11 +8,16 @@ from typing import Any
 import gpytorch
 import torch
 from botorch.models.transforms.input import InputTransform
-from gpytorch.constraints import Interval
+from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.utils.transforms import TRANSFORM_REGISTRY
 from torch import Tensor, nn
 
 from gpnuts.errors import GPNutsError
+
+NOISES = ("noise", "task_noises")
+STOCK_FLOOR = 1e-4  # GPyTorch's lower bound on a noise variance, in whatever units.
+_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_NETWORK_SIZE = 1000  # A plain module with more numbers is a network, and no physical law.
 
 
 class Hyperparameter:
@@ -79,6 +84,21 @@ class Hyperparameter:
                 "transform. Pass the constraint a matching inv_transform."
             )
 
+    @property
+    def has_stock_floor(self) -> bool:
+        """Whether it is a noise variance with the bound that GPyTorch gives one by default."""
+        constraint: Any = self.constraint
+        if self.attribute not in NOISES or type(constraint) is not GreaterThan:
+            return False
+        is_stock = (constraint.lower_bound / STOCK_FLOOR - 1).abs() < 1e-7
+        return type(constraint._transform) is nn.Softplus and bool(is_stock.all())
+
+    def drop_floor(self) -> None:
+        """Let it be any positive number."""
+        assert self.constraint is not None
+        self.constraint.lower_bound = torch.zeros_like(self.constraint.lower_bound)
+        self.lower = torch.zeros_like(self.lower)
+
     def _hold(self, raw: Tensor, natural: Tensor) -> None:
         self.raw, self.natural = raw, natural
         for module, key in self.slots:
@@ -124,13 +144,22 @@ def load(values: Mapping[Hyperparameter, Tensor]) -> None:
         parameter.load(value)
 
 
+def layer_of(parameter: Hyperparameter, model: nn.Module) -> nn.Module:
+    """The module that a parameter belongs to, looking through a list or dict of parameters."""
+    if isinstance(parameter.owner, nn.ParameterList | nn.ParameterDict):
+        return model.get_submodule(".".join(parameter.path.split(".")[:-2]))
+    return parameter.owner
+
+
+def is_of_gp(layer: nn.Module) -> bool:
+    """Whether it is a kernel, a mean, a likelihood, a warp or the model itself."""
+    return isinstance(layer, gpytorch.Module | InputTransform)
+
+
 def is_weight(parameter: Hyperparameter, model: nn.Module) -> bool:
-    """Whether it is a weight of a plain `torch.nn` layer, or a set of inducing points."""
-    path, owner = parameter.path.rpartition(".")[0], parameter.owner
-    if isinstance(owner, nn.ParameterList | nn.ParameterDict):
-        path = path.rpartition(".")[0]
-        owner = model.get_submodule(path)
-    if isinstance(owner, gpytorch.Module | InputTransform):
+    """Whether it is a weight of one of torch's layers or of a network, or the inducing points."""
+    if is_of_gp(layer := layer_of(parameter, model)):
         return parameter.attribute == "inducing_points"
-    is_own_class = not type(owner).__module__.startswith("torch.")
-    return not (is_own_class and path.rpartition(".")[2] in ("mean_module", "noise_covar"))
+    bases = (base for base in type(layer).__mro__ if base not in _CONTAINERS)
+    size = sum(x.numel() for x in layer.parameters(recurse=False))
+    return any(base.__module__.startswith("torch.") for base in bases) or size > _NETWORK_SIZE

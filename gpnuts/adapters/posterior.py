@@ -11,16 +11,24 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
 from gpnuts.adapters import starts
-from gpnuts.adapters.likelihoods import marginal
-from gpnuts.adapters.parameters import Hyperparameter, find_parameters, is_weight, load
-from gpnuts.adapters.priors.assignment import sort_priors
+from gpnuts.adapters.likelihoods.marginal import Marginal
+from gpnuts.adapters.parameters import (
+    Hyperparameter,
+    find_parameters,
+    is_of_gp,
+    is_weight,
+    layer_of,
+    load,
+)
+from gpnuts.adapters.priors.assignment import assign_priors, read_by
 from gpnuts.adapters.priors.conditionals import Law, Site
-from gpnuts.adapters.priors.defaults import Defaults
-from gpnuts.adapters.priors.monotone import Values, probe
-from gpnuts.adapters.priors.terms import PriorTerm, Redirect, find_priors
+from gpnuts.adapters.priors.defaults import Defaults, is_cyclic
+from gpnuts.adapters.priors.monotone import Values
+from gpnuts.adapters.priors.terms import PriorTerm
 from gpnuts.adapters.quantities import Quantities
 from gpnuts.errors import GPNutsError
-from gpnuts.sampling import Problem
+from gpnuts.modules.inspection import learned_buffers
+from gpnuts.sampling import Problem, finite_start
 from gpnuts.world import (
     DenseNormal,
     FlatPotential,
@@ -39,28 +47,29 @@ class Posterior:
     extra `factor(name)`.
 
     Args:
-        model: A rehearsed private copy, or a `ModuleList` of them, which this takes over.
-        originals: The paths of the user's own parameters, which a closure may have captured.
+        model: A private copy of the GP, or a `ModuleList` of the GPs, which this takes over.
+        marginals: That of each GP.
+        aliases: The paths of the user's own parameters, which a closure may have captured.
 
     Attributes:
-        gps: The exact GPs in `model`.
         sites: The sampled parameters with their priors, by name.
         factors: The extra factors, with the parameters that each depends on.
         held: The parameters that are not sampled.
+        unbounded: The noise constraints whose stock floor has given way to the default prior's.
     """
 
-    def __init__(self, model: nn.Module, originals: Mapping[Tensor, str]) -> None:
-        self.model, self.gps = model, gps_in(model)
+    def __init__(
+        self, model: nn.Module, marginals: list[Marginal], aliases: Mapping[Tensor, str]
+    ) -> None:
+        self.model, self.marginals = model, marginals
         parameters = find_parameters(model)
-        by_path = {parameter.path: parameter for parameter in parameters}
-        aliases = {tensor: by_path[path] for tensor, path in originals.items() if path in by_path}
-        terms = find_priors(model, Redirect(aliases | {p.parameter: p for p in parameters}))
-        probes = {p: probe(p) for p in parameters if p.is_trainable and p.shape.numel()}
-        with without_validation():
-            claims = sort_priors(terms, probes)
-            touched = claims.touched()
-            probes = {p: at for p, at in probes.items() if p in touched or not is_weight(p, model)}
-            self.factors = claims.factors
+        with without_validation:
+            assignment, probes = assign_priors(model, parameters, aliases)
+            touched, self.factors = assignment.touched(), assignment.factors
+            free = {p: at for p, at in probes.items() if p not in touched}
+            weights = {p for p in free if is_weight(p, model)}
+            weights |= self._unread({p: at for p, at in free.items() if p not in weights})
+            probes = {p: at for p, at in probes.items() if p not in weights}
             self.held = [parameter for parameter in parameters if parameter not in probes]
             for parameter in self.held:
                 parameter.reset()
@@ -69,18 +78,26 @@ class Posterior:
                     f"{type(model).__name__} has nothing to sample: every parameter is held. Set "
                     "requires_grad=True on a parameter, or give a prior to a layer's weights."
                 )
+            # Two noises may share one constraint, and then its floor goes for both or for neither.
+            kept = {p.constraint for p in parameters if p not in free or not p.has_stock_floor}
+            floorless = [p for p in probes if p.constraint not in kept]
+            self.unbounded = {p.constraint for p in floorless}
+            for parameter in floorless:
+                parameter.drop_floor()
             for parameter, value in probes.items():
                 parameter.check_inverse(value)
-            self._gp_of = {p: gp for gp in self.gps for p in _owned_by(gp, probes)}
-            defaults = {gp: Defaults(gp, _owned_by(gp, probes)) for gp in self.gps}
-            self.sites = {
-                p.name: Site(
-                    p, claims.on(p), defaults[self._gp_of[p]](p), claims.unclaimed(p), probes
-                )
-                for p in probes
-            }
-        self._declare(probes)
-        self.quantities = Quantities(model, probes)
+            self._marginal_of = {p: x for x in marginals for p in _owned_by(x.model, probes)}
+            defaults = {x: Defaults(x, _owned_by(x.model, probes)) for x in marginals}
+            self.sites: dict[str, Site] = {}
+            for p in probes:
+                own, limits = defaults[self._marginal_of[p]], (p.lower, p.upper)
+                limits = limits if p in touched else own.limits(p, p in floorless)
+                links, unclaimed = assignment.on(p), assignment.unclaimed(p)
+                self.sites[p.name] = Site(p, links, own(p), unclaimed, probes, limits)
+        learned = {path: model.get_buffer(path).clone() for path in sorted(learned_buffers(model))}
+        self._declare(probes)  # This runs the model at other values.
+        moving = [path for path, x in learned.items() if not x.equal(model.get_buffer(path))]
+        self.quantities = Quantities(model, probes, moving)
 
     def density(self, position: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The negative log density at `position`, `[dim]`, and the values of `quantities`."""
@@ -100,14 +117,12 @@ class Posterior:
 
     def starts(self) -> np.ndarray:
         """Candidate starting positions `[k, dim]`, best guess first."""
-        targets = {parameter: marginal.observations(gp) for parameter, gp in self._gp_of.items()}
-        guesses = starts.candidates(list(self.sites.values()), targets)
-        positions = np.stack([self.position(guess).numpy() for guess in guesses])
+        guesses = starts.candidates(list(self.sites.values()), self._marginal_of)
+        positions = {name: self.position(guess).numpy() for name, guess in guesses.items()}
         spans = [self.potential.layout[self.nodes[p]].span for p in self._cyclic()]
-        *_, typical, rough, _ = positions
-        rows = max(observed.shape[-1] for observed in targets.values())
-        subsets = starts.subsets(typical, rough, rows)
-        return np.concatenate([starts.scatter(positions, spans), subsets])
+        rows = max(marginal.observations.shape[-1] for marginal in self.marginals)
+        subsets = starts.subsets(positions["typical"], positions["rough"], rows)
+        return np.concatenate([starts.scatter(np.stack([*positions.values()]), spans), subsets])
 
     def problem(
         self, warm: dict[str, np.ndarray] | None, label: str, device: torch.device
@@ -117,7 +132,18 @@ class Posterior:
         return Problem(self.density, self.starts(), identified, warm, device, bool(self._cyclic()))
 
     def _cyclic(self) -> list[Hyperparameter]:
-        return list(filter(starts.is_cyclic, self.nodes))
+        return list(filter(is_cyclic, self.nodes))
+
+    def _unread(self, probes: Values) -> set[Hyperparameter]:
+        """Those parameters of plain `torch.nn` modules that the data says nothing about."""
+        plain = [p for p in probes if not is_of_gp(layer_of(p, self.model))]
+        if not plain:
+            return set()
+        with torch.enable_grad():
+            load(leaves := {p: probes[p].clone().requires_grad_() for p in plain})
+            normals = [marginal.distribution() for marginal in self.marginals]
+            total = reduce(torch.add, (x.loc.sum() + x.covariance_matrix.sum() for x in normals))
+            return set(plain) - read_by(total, leaves)
 
     def _declare(self, probes: Values) -> None:
         terms = {term.name: term for term in self.factors}
@@ -133,7 +159,7 @@ class Posterior:
         @random_variable
         def targets(index: int) -> Distribution:
             load(read(list(probes)))
-            return marginal.marginal(self.gps[index])
+            return self.marginals[index].distribution()
 
         @random_variable
         def factor(name: str) -> Distribution:
@@ -143,31 +169,26 @@ class Posterior:
         @random_variable
         def added_loss(index: int) -> Distribution:
             targets(index)  # Its forward pass leaves the terms on the model.
-            log_prob = marginal.added_loss(self.gps[index])
+            log_prob = self.marginals[index].added_loss()
             return Law(nothing, constraints.real, lambda _: log_prob)
 
-        self.targets = [targets(index) for index in range(len(self.gps))]
+        self.targets = [targets(index) for index in range(len(self.marginals))]
         self.nodes = {parameter: hyperparameter(parameter.name) for parameter in probes}
         observations = {factor(name): nothing for name in terms}
-        for index, gp in enumerate(self.gps):
-            observations[targets(index)] = marginal.observations(gp)
-            if any(term is not None for term in gp.added_loss_terms()):
+        for index, marginal in enumerate(self.marginals):
+            observations[targets(index)] = marginal.observations
+            if any(term is not None for term in marginal.model.added_loss_terms()):
                 observations[added_loss(index)] = nothing
         values = {self.nodes[parameter]: value for parameter, value in probes.items()}
         world = World(observations, values=values).populate(self.nodes.values())
-        for gp, node in zip(self.gps, self.targets, strict=True):
+        for marginal, node in zip(self.marginals, self.targets, strict=True):
             normal = cast(DenseNormal, world.get_variable(node).distribution)
             if normal.loc.requires_grad or normal.covariance_matrix.requires_grad:
                 raise GPNutsError(
-                    f"{type(gp).__name__} uses a trainable tensor that it does not reach as an "
+                    f"{type(marginal.model).__name__} uses a trainable tensor that is no "
                     "attribute of one of its modules. Register it on a module, or detach it."
                 )
         self.potential = FlatPotential(world)
-
-
-def gps_in(model: nn.Module) -> list[ExactGP]:
-    """The members of a `ModuleList`, or else the model itself."""
-    return list(model) if isinstance(model, nn.ModuleList) else [model]
 
 
 @torch.no_grad()
@@ -176,13 +197,8 @@ def starting_world(posteriors: list[Posterior]) -> World:
     observations: dict[RVIdentifier, Tensor] = {}
     values: dict[RVIdentifier, Tensor] = {}
     for posterior in posteriors:
-        found = map(posterior.potential.evaluate, torch.from_numpy(posterior.starts()))
-        world = next((world for value, world in found if value.isfinite()), None)
-        if world is None:
-            raise GPNutsError(
-                "Found no finite starting point. Check that the kernel is finite and positive "
-                "definite, and raise the noise or its lower bound."
-            )
+        start = finite_start(posterior.density, posterior.starts())
+        _, world = posterior.potential.evaluate(torch.from_numpy(start))
         observations |= world.observations
         values |= {node: world[node] for node in posterior.nodes.values()}
     return World(observations, values=values).populate(values)

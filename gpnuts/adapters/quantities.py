@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gpnuts.adapters.parameters import Hyperparameter, load
 from gpnuts.adapters.priors.monotone import Values
 
-NATURAL, SHOWN, DERIVED, COVARIANCE, LOG_LIKELIHOOD = range(5)
+NATURAL, SHOWN, DERIVED, COVARIANCE, BUFFER, LOG_LIKELIHOOD = range(6)
 Key = tuple[int, str]
 """The kind of a quantity, and its name."""
 
@@ -32,14 +32,15 @@ class Quantities:
     Args:
         model: A private copy.
         probes: A valid value for each sampled parameter.
+        buffers: The paths of buffers that the model learns from its sampled parameters.
 
     Attributes:
         keys: One for each report. `NATURAL`: a sampled parameter. `SHOWN`: its attribute, where
             that differs. `DERIVED`: named in a module's `derived_quantities`. `COVARIANCE`: a task
-            covariance.
+            covariance. `BUFFER`: one of `buffers`.
     """
 
-    def __init__(self, model: nn.Module, probes: Values) -> None:
+    def __init__(self, model: nn.Module, probes: Values, buffers: list[str]) -> None:
         load(probes)
         self._readers: dict[Key, Callable[[], Tensor]] = {}
         self._hidden: set[str] = set()
@@ -59,6 +60,8 @@ class Quantities:
         for module, path in paths.items():
             for name in getattr(module, "derived_quantities", ()):
                 self._readers[DERIVED, path + name] = partial(getattr, module, name)
+        for path in buffers:
+            self._readers[BUFFER, path] = partial(model.get_buffer, path)
         self.keys = [*self._readers, (LOG_LIKELIHOOD, "log likelihood")]
         axes = {p: _COMPONENT_AXES.get((type(p.owner), p.attribute)) for p in probes}
         self._mixtures = {p.name: axis for p, axis in axes.items() if axis is not None}
@@ -73,7 +76,7 @@ class Quantities:
         named = {
             name: report
             for (kind, name), report in zip(self.keys, reports, strict=True)
-            if kind != SHOWN and name not in self._hidden
+            if kind not in (SHOWN, BUFFER) and name not in self._hidden
         }
         for name, axis in self._mixtures.items():
             named[name] = np.sort(named[name], axis)

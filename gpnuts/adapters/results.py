@@ -13,9 +13,8 @@ from gpnuts.adapters.priors.conditionals import Site
 from gpnuts.adapters.priors.descriptions import describe
 from gpnuts.adapters.priors.monotone import Link
 from gpnuts.adapters.priors.simulation import prior_samples
-from gpnuts.adapters.quantities import DERIVED, NATURAL, SHOWN, Key
-from gpnuts.ensemble import evenly_spaced
-from gpnuts.hyperposterior import Diagnostics, PriorInfo, Role
+from gpnuts.adapters.quantities import BUFFER, DERIVED, NATURAL, SHOWN, Key
+from gpnuts.hyperposterior import PriorInfo, Role
 from gpnuts.sampling import Result
 
 Item = TypeVar("Item")
@@ -37,7 +36,7 @@ def shown(quantities: dict[Key, Tensor]) -> dict[str, Tensor]:
 
 
 def renamed(table: dict[str, Item], whole: Posterior, gp: nn.Module) -> dict[str, Item]:
-    """The entries that belong to one of `whole.gps`, under that model's own paths."""
+    """The entries that belong to one of the GPs of `whole`, under that model's own paths."""
     if gp is whole.model:
         return table
     names: dict[str, str] = {}
@@ -45,7 +44,7 @@ def renamed(table: dict[str, Item], whole: Posterior, gp: nn.Module) -> dict[str
     paths = {module: path for path, module in whole.model.named_modules()}
     for path, module in gp.named_modules():
         prefix = f"{path}.".lstrip(".")
-        for name in getattr(module, "derived_quantities", ()):
+        for name in (*getattr(module, "derived_quantities", ()), *module._buffers):
             names[f"{paths[module]}.{name}"] = prefix + name
         for (owner, key), parameter in parameters.items():
             if owner is module:
@@ -54,39 +53,15 @@ def renamed(table: dict[str, Item], whole: Posterior, gp: nn.Module) -> dict[str
     return {names[name]: item for name, item in table.items() if name in names}
 
 
-def thin(draws: dict[str, Tensor], num_members: int) -> dict[str, Tensor]:
-    """Pick `[num_members, ...]` evenly from each `[chain, draw, ...]`."""
-    total = next(iter(draws.values())).shape[:2].numel()
-    index = evenly_spaced(num_members, total)
-    return {name: value.flatten(0, 1)[index] for name, value in draws.items()}
-
-
 def raw_draws(whole: Posterior, quantities: dict[Key, Tensor]) -> dict[str, Tensor]:
-    """The values that the modules hold, by parameter path, each `[chain, draw, *shape]`."""
-    raw = {}
+    """The parameters and buffers that the modules hold, by path, each `[chain, draw, *shape]`."""
+    raw = {path: value for (kind, path), value in quantities.items() if kind == BUFFER}
     for name, site in whole.sites.items():
         lower, upper = site.parameter.lower, site.parameter.upper
         # A draw that was rounded onto a bound would have an infinite raw value.
         inside = quantities[NATURAL, name].clamp(lower.nextafter(upper), upper.nextafter(lower))
         raw[site.parameter.path] = site.parameter.to_raw(inside)
     return raw
-
-
-def diagnostics(results: list[Result]) -> Diagnostics:
-    """The totals, and the worst values, over all problems of a model."""
-    ess, rhat = (
-        np.concatenate([np.ravel(value) for table in tables for value in table.values()])
-        for tables in ([result.ess for result in results], [result.rhat for result in results])
-    )
-    backends = {result.backend for result in results}
-    return Diagnostics(
-        backend="eager" if "eager" in backends else results[0].backend,
-        num_gradients=sum(result.num_gradients for result in results),
-        num_warmup_gradients=sum(result.num_warmup_gradients for result in results),
-        num_divergences=sum(result.num_divergences for result in results),
-        min_ess=float(ess.min()),
-        max_rhat=float(rhat.max()),
-    )
 
 
 def sample_stats(results: list[Result]) -> dict[str, Tensor]:
@@ -104,7 +79,7 @@ def priors(whole: Posterior) -> dict[str, PriorInfo]:
     derived = {
         name: PriorInfo("derived") for kind, name in whole.quantities.keys if kind == DERIVED
     }
-    samples = prior_samples(whole)
+    samples = prior_samples(whole.model, whole.sites.values(), set().union(*whole.factors.values()))
     infos = sampled | derived | held
     return {name: replace(info, samples=samples.get(name)) for name, info in infos.items()}
 

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpnuts.adapters.coordinates import Bounds, Coordinates
 from gpnuts.adapters.posterior import Posterior
+from gpnuts.adapters.priors.conditionals import Site
 from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior
 
@@ -21,7 +23,11 @@ def remember(whole: Posterior, parts: list[Posterior], states: list[State]) -> d
         }
         for part in parts
     ]
-    return {"structure": _structure(whole), "states": states, "frames": frames}
+    bounds = [
+        {name: torch.stack(site.bounds).numpy() for name, site in _limited(part).items()}
+        for part in parts
+    ]
+    return {"structure": _structure(whole), "states": states, "frames": frames, "bounds": bounds}
 
 
 def difference(whole: Posterior, earlier: Hyperposterior) -> list[str]:
@@ -49,7 +55,35 @@ def resume(whole: Posterior, parts: list[Posterior], earlier: Hyperposterior) ->
                 center.where(near, chart.center),
                 scale.where(near, chart.scale),
             )
-    return earlier.warm["states"]
+    bounds = earlier.warm.get("bounds", [{}] * len(parts))  # A saved fit may have none.
+    return list(map(_within_new_bounds, parts, earlier.warm["states"], bounds))
+
+
+def _limited(part: Posterior) -> dict[str, Site]:
+    """The sites whose bounds are those of a default prior, and so move with the data."""
+    return {
+        name: site
+        for name, site in part.sites.items()
+        if not site.links
+        and not all(map(torch.equal, site.bounds, (site.parameter.lower, site.parameter.upper)))
+    }
+
+
+def _within_new_bounds(part: Posterior, state: State, bounds: dict[str, np.ndarray]) -> State:
+    """Give the state's points the coordinates that their values have now, where they have any."""
+    state = state | {key: state[key].copy() for key in ("position", "visited")}
+    for name, site in _limited(part).items():
+        parameter = site.parameter
+        before = (
+            torch.tensor(bounds[name]) if name in bounds else (parameter.lower, parameter.upper)
+        )
+        old, new = Coordinates(Bounds(*before)), Coordinates(Bounds(*site.bounds))
+        span = part.potential.layout[part.nodes[parameter]].span
+        for points in state["position"][..., span], state["visited"][..., 0, span]:
+            coordinates = torch.tensor(points).view(-1, *parameter.shape)
+            moved = new.inv(old(coordinates)).reshape(points.shape).numpy()
+            np.copyto(points, moved, where=np.isfinite(moved))
+    return state
 
 
 def _structure(whole: Posterior) -> list[str]:

@@ -6,9 +6,10 @@ from gpytorch import kernels
 from gpytorch.means import LinearMean
 from torch import Tensor
 
+from gpnuts.adapters.likelihoods.marginal import Marginal
 from gpnuts.adapters.parameters import Hyperparameter
 from gpnuts.adapters.priors.conditionals import Site
-from gpnuts.adapters.priors.defaults import median
+from gpnuts.adapters.priors.defaults import is_cyclic, median
 
 Candidate = dict[Hyperparameter, Tensor]
 
@@ -20,19 +21,16 @@ _MANY_INPUTS, _AMPLE_ROWS = 12, 10
 _RANDOM = (LinearMean, kernels.IndexKernel)
 
 
-def is_cyclic(parameter: Hyperparameter) -> bool:
-    """Whether it is a period or a frequency, in which the posterior has many narrow modes."""
-    return parameter.attribute in ("period_length", "mixture_means")
+def candidates(
+    sites: list[Site], marginals: dict[Hyperparameter, Marginal]
+) -> dict[str, Candidate]:
+    """Natural values for all sampled parameters, by name and best guess first.
 
-
-def candidates(sites: list[Site], targets: Candidate) -> list[Candidate]:
-    """Natural values for all sampled parameters, best guess first. They may be out of bounds.
-
-    The last three are typical values, the same with short lengthscales, and those with more noise.
+    They may be out of bounds.
 
     Args:
         sites: The sampled parameters.
-        targets: For each, those of the model that it belongs to, `[..., n]`.
+        marginals: For each, that of the model which it belongs to.
     """
     typical = {site.parameter: median(site.default) for site in sites}
     own = {
@@ -49,11 +47,15 @@ def candidates(sites: list[Site], targets: Candidate) -> list[Candidate]:
     rough = _rescaled(typical, lengthscale=0.15)
     noisy = _rescaled(rough, noise=20.0, task_noises=20.0)
     cyclic = [parameter for parameter in typical if is_cyclic(parameter)]
-    tuned = [_tuned(cyclic, targets, rank) for rank in range(_NUM_PEAKS + 1 if cyclic else 0)]
+    tuned = [_tuned(cyclic, marginals, rank) for rank in range(_NUM_PEAKS + 1 if cyclic else 0)]
     # A trend far from the origin needs large amplitudes, which no climb from small ones reaches.
     loud = _rescaled(guess, outputscale=1e4, variance=1e4)
-    seasonal = [base | peaks for base in (guess, loud) for peaks in tuned]
-    return [*seasonal, guess, own, typical, rough, noisy]
+    seasonal = {
+        f"{name}, from peak {rank}": base | peaks
+        for name, base in (("guess", guess), ("loud", loud))
+        for rank, peaks in enumerate(tuned)
+    }
+    return seasonal | dict(guess=guess, own=own, typical=typical, rough=rough, noisy=noisy)
 
 
 def _is_random(parameter: Hyperparameter) -> bool:
@@ -64,16 +66,22 @@ def _rescaled(candidate: Candidate, **factors: float) -> Candidate:
     return {key: value * factors.get(key.attribute, 1.0) for key, value in candidate.items()}
 
 
-def _tuned(cyclic: list[Hyperparameter], all_targets: Candidate, rank: int) -> Candidate:
+def _tuned(
+    cyclic: list[Hyperparameter], marginals: dict[Hyperparameter, Marginal], rank: int
+) -> Candidate:
     """Hand out the periodogram's peaks to the cyclic components, from peak number `rank` on."""
     values = {}
     for parameter in cyclic:
-        inputs, targets = parameter.owner.seen_inputs, all_targets[parameter]
+        marginal = marginals[parameter]
+        inputs, targets = marginal.inputs.get(parameter.owner), marginal.observations
         if inputs is None or inputs.shape[-2] != targets.shape[-1] or targets.shape[-1] < 4:
             continue
         # A batch that is sampled as one problem starts from its first entry's peaks.
-        columns = inputs.reshape(-1, *inputs.shape[-2:])[0].T.numpy()
-        series = targets.reshape(-1, targets.shape[-1])[0].numpy()
+        seen = marginal.is_observed.reshape(-1, targets.shape[-1])[0]
+        if seen.sum() < 4:
+            continue
+        columns = inputs.reshape(-1, *inputs.shape[-2:])[0, seen].T.numpy()
+        series = targets.reshape(-1, len(seen))[0, seen].numpy()
         found = np.stack([_peak_frequencies(column, series) for column in columns], axis=-1)
         peaks = torch.from_numpy(found[:, : parameter.shape[-1]])
         if parameter.attribute == "mixture_means":

@@ -53,7 +53,9 @@ def cached(key: str, build: Callable[[], T]) -> T:
     payload = pickle.dumps(built)
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-            draft.write(_checksum(name, payload) + payload)
-        os.replace(draft.name, folder / name)
+        with tempfile.TemporaryDirectory(dir=folder) as drafts:
+            draft = Path(drafts, name)
+            draft.touch(mode=0o600)
+            draft.write_bytes(_checksum(name, payload) + payload)
+            os.replace(draft, folder / name)
     return built

@@ -4,13 +4,13 @@ Every value is a float64 tensor; booleans are 0 and 1. A node's `op` is one of:
 
 | op | meaning | `static` | `offsets` |
 |---|---|---|---|
-| position, constant | leaves | | |
+| input, constant | leaves | input: its number | |
 | iota | the index along one dimension | the dimension | |
 | pointwise | a scalar function of same-shaped inputs | its name | |
 | view | an affine re-indexing | an `Axis` per input dimension | an axis's start |
 | reshape, cat, take, scatter | data movement | cat: the dimension | cat: each start |
 | reduce | over dimensions, which stay with size 1 | how, the dimensions | |
-| matmul, cholesky, solve, lu, distance, gaussian | linear algebra | options | |
+| a key of `PRIMITIVES` | linear algebra, sorting | options | |
 | unsupported | fails the compilation if the result needs it | the ATen name | |
 """
 
@@ -37,7 +37,13 @@ class Axis(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One tensor. Nodes with the same `token` hold the same values."""
+    """One tensor.
+
+    Attributes:
+        token: Nodes with the same one hold the same values.
+        live: Whether it depends on an input. All other nodes are data.
+        value: The array of a constant.
+    """
 
     graph: Graph
     op: str
@@ -93,9 +99,16 @@ Operand = Node | float
 
 
 class Graph:
-    """Makes nodes, merging common subexpressions."""
+    """Makes nodes, merging common subexpressions.
+
+    Attributes:
+        largest: The most elements that any node has computed since this was last set to 0.
+        gaussians: The nodes that factorise a covariance.
+    """
 
     def __init__(self) -> None:
+        self.largest = 0
+        self.gaussians: list[Node] = []
         self._tokens: dict[Hashable, int] = {}
         self._merged: dict[int, Node] = {}
 
@@ -111,8 +124,10 @@ class Graph:
         token = self._token((op, shape, static, offsets, *(node.token for node in inputs)))
         if token in self._merged:
             return self._merged[token]
-        live = op in ("position", "unsupported") or any(node.live for node in inputs)
+        live = op in ("input", "unsupported") or any(node.live for node in inputs)
         node = Node(self, op, shape, tuple(inputs), static, offsets, token, live)
+        if op != "view":
+            self.largest = max(self.largest, node.size)
         # Data is never merged: two arrays that are equal by chance must not change the structure.
         if live:
             self._merged[token] = node
@@ -238,9 +253,20 @@ def flatten(x: Node) -> Node:
     return reshape(x, (x.size,))
 
 
-def take(x: Node, index: np.ndarray) -> Node:
+def take(x: Node, index: np.ndarray | Node) -> Node:
     """Read `x` at the flat positions `index`."""
-    return x.graph.node("take", index.shape, [flatten(x), x.graph.constant(index)])
+    index = index if isinstance(index, Node) else x.graph.constant(index)
+    return x.graph.node("take", index.shape, [flatten(x), index])
+
+
+def take_along(x: Node, dim: int, index: Node) -> Node:
+    """Read `x` as `torch.gather` does."""
+    if not x.shape:
+        return x
+    positions = index * math.prod(x.shape[dim:][1:])
+    for other in set(range(len(x.shape))) - {dim % len(x.shape)}:
+        positions += iota(index, other) * math.prod(x.shape[other + 1 :])
+    return take(x, positions)
 
 
 def scatter(x: Node, index: np.ndarray, shape: Shape) -> Node:
@@ -262,3 +288,37 @@ def reduce(how: str, x: Node, dims: int | Sequence[int] | None = None, keep: boo
 
 def total(x: Node, dims: int | Sequence[int] | None = None, keep: bool = False) -> Node:
     return reduce("add", x, dims, keep)
+
+
+def same_batch(*matrices: Node) -> list[Node]:
+    """Broadcast all but the last two dimensions."""
+    batch = broadcast_shape(*(x.shape[:-2] for x in matrices))
+    return [expand(x, batch + x.shape[-2:]) for x in matrices]
+
+
+def on_diagonal(like: Node) -> Node:
+    return pointwise("eq", iota(like, -1), iota(like, -2))
+
+
+def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    dim1, dim2 = dim1 % len(x.shape), dim2 % len(x.shape)
+    starts = {dim1: max(-offset, 0), dim2: max(offset, 0)}
+    kept = [d for d in range(len(x.shape)) if d not in starts]
+    shape = [*(x.shape[d] for d in kept), min(x.shape[d] - start for d, start in starts.items())]
+    axes = [
+        Axis(len(kept), 1, starts[d]) if d in starts else Axis(kept.index(d))
+        for d in range(len(x.shape))
+    ]
+    return view(x, shape, axes)
+
+
+def known_values(node: Node) -> np.ndarray | None:
+    """Return the values of a constant, or of a broadcast one."""
+    if node.op == "view":
+        source = node.inputs[0]
+        fits = len(source.shape) <= len(node.shape) and all(
+            n in (1, m) for n, m in zip(source.shape[::-1], node.shape[::-1], strict=False)
+        )
+        if fits and source.op == "constant" and expand(source, node.shape).token == node.token:
+            return np.broadcast_to(source.value, node.shape)
+    return node.value

@@ -1,7 +1,8 @@
 """The ATen operations that the compiler knows. To add one, add a line here.
 
 A rule takes the operation's arguments, with nodes for tensors, and returns its result as a node.
-An operation that has no rule is decomposed by torch if it can be. No rule gives a gradient.
+`None` stands for a result that only autograd reads. An operation that has no rule is decomposed by
+torch if it can be. No rule gives a gradient.
 """
 
 import math
@@ -11,41 +12,15 @@ from typing import Any
 
 from gpnuts.compiler import graph as g
 from gpnuts.compiler.graph import Node, Operand, pointwise, total, where
-from gpnuts.compiler.primitives import matrices as la
-
-INSTRUCTIONS = (
-    *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"),
-    *("lt", "le", "eq", "ne", "where", "maximum", "sign"),
-)
-"""Scalar functions that the processor has, by their names in torch."""
-
-VECTORISED = ("exp", "log", "log1p", "sin", "cos", "pow", "sigmoid")
-"""Scalar functions that `vector_math` has."""
-
-C_MATH = (
-    *("expm1", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "fmod"),
-)
-"""Scalar functions with the same name in torch and in C's math library."""
-
-SPECIAL = {
-    "digamma": "__pyx_fuse_1psi",
-    "erfinv": "__pyx_fuse_0erfinv",
-    "i0": "i0",
-    "special_i0e": "i0e",
-    "special_i1": "i1",
-    "special_i1e": "i1e",
-    "special_erfcx": "__pyx_fuse_1erfcx",
-    "special_log_ndtr": "__pyx_fuse_1log_ndtr",
-    "special_ndtri": "ndtri",
-}
-"""Scalar functions by their names in ATen and in `scipy.special.cython_special`."""
-
-SCALAR_FUNCTIONS = (*INSTRUCTIONS, *VECTORISED, *C_MATH, *SPECIAL)
+from gpnuts.compiler.primitives import matrices, sequences
+from gpnuts.compiler.primitives.cholesky import cholesky, needed_jitter
+from gpnuts.compiler.primitives.distance import expanded_square, squared_distance
+from gpnuts.compiler.primitives.gaussian import gaussian
+from gpnuts.compiler.scalars import SCALAR_FUNCTIONS
 
 SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided"),
-    *("new_zeros", "new_ones", "new_full", "is_same_size", "_linalg_check_errors"),
+    *("new_zeros", "new_ones", "new_full", "is_same_size"),
 }
 """Operations that do not read the values of their arguments."""
 
@@ -59,6 +34,9 @@ MOVES = {
     **dict.fromkeys(("scatter", "index_copy", "index_fill"), (0, 3)),
 }
 """Operations that only move elements, with the places of the arguments that they move."""
+
+LOOKUPS = {"index", "_unsafe_index", "index_select", "gather", "take", "embedding"}
+"""The moves whose indices may change from call to call."""
 
 exp, log, log1p, sqrt, absolute, floor, equal, unequal = (
     partial(pointwise, name) for name in ("exp", "log", "log1p", "sqrt", "abs", "floor", "eq", "ne")
@@ -136,7 +114,7 @@ def _norm(x: Node, order: float = 2, dim: Any = None, keepdim: bool = False, **_
 
 def _distance(left: Node, right: Node, order: float = 2, *_: Any) -> Node:
     if order == 2:
-        return _root(la.squared_distance(left, right))
+        return _root(squared_distance(left, right))
     return _norm(g.unsqueeze(left, -2) - g.unsqueeze(right, -3), order, -1)
 
 
@@ -151,9 +129,9 @@ def _variance(x: Node, dim: Any = None, *, correction: Any = None, keepdim: bool
     return squares / (x.size / squares.size - (1 if correction is None else correction))
 
 
-def _product(x: Node, dim: Any = None, keepdim: bool = False, **_: Any) -> Node:
-    # The gradient divides the product by each factor, so no factor may be exactly zero.
-    return g.reduce("mul", x + equal(x, 0) * 1e-150, dim, keepdim)
+def _nonzero(x: Node) -> Node:
+    # The gradient of a product divides it by each factor, so no factor may be exactly zero.
+    return x + equal(x, 0) * 1e-150
 
 
 def _extreme(sign: float, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
@@ -182,25 +160,20 @@ def _log_sum_exp(x: Node, dim: Any, keepdim: bool = False) -> Node:
     return log(summed) + g.reshape(top, summed.shape)
 
 
-def _cumulative(combine: Callable[..., Node], neutral: float, x: Node, dim: int, **_: Any) -> Node:
-    if not x.shape:
-        return x
-    last = g.transpose(x, dim, -1)
-    square = g.expand(g.unsqueeze(last, -2), (*last.shape, last.shape[-1]))
-    earlier = where(g.iota(square, -1) <= g.iota(square, -2), square, neutral)
-    return g.transpose(combine(earlier, -1), dim, -1)
+def _cumulative_sum(x: Node, dim: int, **_: Any) -> Node:
+    return g.transpose(sequences.running_sum(g.transpose(x, dim, -1)), dim, -1)
+
+
+def _cumulative_product(x: Node, dim: int, **_: Any) -> Node:
+    logarithm = _cumulative_sum(log(absolute(_nonzero(x))), dim)
+    halved = _cumulative_sum(x < 0, dim) / 2
+    return where(equal(floor(halved), halved), 1, -1) * exp(logarithm)
 
 
 def _sort(x: Node, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Node, Node]:
     last = g.transpose(x, dim, -1)
-    square = g.expand(g.unsqueeze(last, -2), (*last.shape, last.shape[-1]))
-    mine, place, other = g.transpose(square), g.iota(square, -2), g.iota(square, -1)
-    before = (square > mine if descending else square < mine) + equal(square, mine) * (
-        other < place
-    )
-    chosen = equal(g.unsqueeze(total(before, -1), -2), place)
-    values, indices = (total(where(chosen, source, 0), -1) for source in (square, other))
-    return g.transpose(values, dim, -1), g.transpose(indices, dim, -1)
+    order = sequences.sorting_order(-last if descending else last)
+    return g.transpose(g.take_along(last, -1, order), dim, -1), g.transpose(order, dim, -1)
 
 
 def _slice(x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
@@ -224,7 +197,7 @@ def _diagonal_matrix(x: Node, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     if offset or {dim1 % rank, dim2 % rank} != {rank - 2, rank - 1}:
         return NotImplemented
     rows = g.expand(g.unsqueeze(x, -1), (*x.shape, x.shape[-1]))
-    return where(la.on_diagonal(rows), rows, 0)
+    return where(g.on_diagonal(rows), rows, 0)
 
 
 def _add_product(bias: Node, left: Node, right: Node, beta: float = 1, alpha: float = 1) -> Node:
@@ -233,37 +206,48 @@ def _add_product(bias: Node, left: Node, right: Node, beta: float = 1, alpha: fl
 
 
 def _product_of(left: Node, right: Node) -> Node:
-    return total(left * right, -1) if len(right.shape) == 1 else la.matmul(left, right)
+    if len(right.shape) == 1:
+        return total(left * right, -1)
+    return expanded_square(*g.same_batch(left, right)) or matrices.matmul(left, right)
 
 
-def _cholesky(matrix: Node, upper: bool = False, **_: Any) -> tuple[Node, None]:
-    # The status stays the recorded 0: a failure gives NaN, which is a divergence.
-    return g.transpose(la.cholesky(g.transpose(matrix))) if upper else la.cholesky(matrix), None
+def _cholesky(matrix: Node, upper: bool = False, **_: Any) -> tuple[Node, Node]:
+    factor, status = cholesky(g.transpose(matrix) if upper else matrix)
+    return g.transpose(factor) if upper else factor, status
+
+
+def _inverse(matrix: Node, **_: Any) -> tuple[Node, Node]:
+    inverse, sign, _log_magnitude = matrices.inverse_and_determinant(matrix)
+    return inverse, equal(sign, 0)
 
 
 def _solve_triangular(
     matrix: Node, right: Node, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Node:
     if left:
-        return la.solve_triangular(matrix, right, upper, unitriangular)
-    flipped = la.solve_triangular(g.transpose(matrix), g.transpose(right), not upper, unitriangular)
+        return matrices.solve_triangular(matrix, right, upper, unitriangular)
+    flipped = matrices.solve_triangular(
+        g.transpose(matrix), g.transpose(right), not upper, unitriangular
+    )
     return g.transpose(flipped)
 
 
 def _cholesky_solve(right: Node, factor: Node, upper: bool = False) -> Node:
     lower = g.transpose(factor) if upper else factor
-    return la.solve_triangular(g.transpose(lower), la.solve_triangular(lower, right, False), True)
+    return matrices.solve_triangular(
+        g.transpose(lower), matrices.solve_triangular(lower, right, False), True
+    )
 
 
 def _solve(matrix: Node, right: Node, left: bool = True, **_: Any) -> tuple[Node | None, ...]:
-    inverse = la.inverse_and_determinant(matrix)[0]
+    inverse, status = _inverse(matrix)
     if right.shape == matrix.shape[:-1] or len(right.shape) == 1:
-        return total(inverse * g.unsqueeze(right, -2), -1), None, None, None
-    return la.matmul(inverse, right) if left else la.matmul(right, inverse), None, None, None
+        return total(inverse * g.unsqueeze(right, -2), -1), None, None, status
+    return matrices.matmul(*((inverse, right) if left else (right, inverse))), None, None, status
 
 
 def _determinant(matrix: Node) -> tuple[Node, None, None]:
-    _, sign, log_magnitude = la.inverse_and_determinant(matrix)
+    _, sign, log_magnitude = matrices.inverse_and_determinant(matrix)
     return sign * exp(log_magnitude), None, None
 
 
@@ -326,7 +310,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "var": _variance,
     "std": lambda *args, **options: _root(_variance(*args, **options)),
-    "prod": _product,
+    "prod": lambda x, dim=None, keepdim=False, **_: g.reduce("mul", _nonzero(x), dim, keepdim),
     "amax": partial(_extreme, 1),
     "amin": partial(_extreme, -1),
     "max": partial(_extreme_with_index, 1),
@@ -339,8 +323,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, _: x - _log_sum_exp(x, dim, True),
     "_softmax": lambda x, dim, _: exp(x - _log_sum_exp(x, dim, True)),
     "linalg_vector_norm": _norm,
-    "cumsum": partial(_cumulative, total, 0),
-    "cumprod": partial(_cumulative, _product, 1),
+    "cumsum": _cumulative_sum,
+    "cumprod": _cumulative_product,
     "sort": _sort,
     "topk": lambda x, k, dim=-1, largest=True, *_: [
         g.narrow(part, dim, 0, k) for part in _sort(x, dim, largest)
@@ -356,7 +340,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "unbind": lambda x, dim=0: [_select(x, dim, k) for k in range(x.shape[dim])],
     "cat": g.cat,
     "stack": lambda parts, dim=0: g.cat([g.unsqueeze(part, dim) for part in parts], dim),
-    "diagonal": la.diagonal,
+    "diagonal": g.diagonal,
     "diag_embed": _diagonal_matrix,
     "tril": lambda x, k=0: where(g.iota(x, -1) <= g.iota(x, -2) + k, x, 0),
     "triu": lambda x, k=0: where(g.iota(x, -1) >= g.iota(x, -2) + k, x, 0),
@@ -364,16 +348,18 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product_of),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
     **dict.fromkeys(("_cdist_forward", "_euclidean_dist"), _distance),
-    "trace": lambda x: total(la.diagonal(x)),
+    "trace": lambda x: total(g.diagonal(x)),
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
     "cholesky_solve": _cholesky_solve,
-    "cholesky_inverse": lambda x, upper=False: _cholesky_solve(la.on_diagonal(x), x, upper),
-    "linalg_inv_ex": lambda x, **_: (la.inverse_and_determinant(x)[0], None),
+    "cholesky_inverse": lambda x, upper=False: _cholesky_solve(g.on_diagonal(x), x, upper),
+    "linalg_inv_ex": _inverse,
     "_linalg_solve_ex": _solve,
-    "_linalg_slogdet": lambda x: (*la.inverse_and_determinant(x)[1:], None, None),
+    "_linalg_slogdet": lambda x: (*matrices.inverse_and_determinant(x)[1:], None, None),
     "_linalg_det": _determinant,
-    "gaussian": lambda covariance, residual: (la.gaussian(covariance, residual), None),
+    "gaussian": lambda covariance, residual: (gaussian(covariance, residual), None),
+    "needed_jitter": needed_jitter,
+    "squared_distance": squared_distance,
 }
 
 BOOLEAN_RULES = {

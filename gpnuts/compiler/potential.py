@@ -1,8 +1,8 @@
-"""What every backend gives the sampler, and the eager backend that the others are held to."""
+"""The sampler's client of the compiler: a negative log density of one vector."""
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,42 +12,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpnuts.compiler.trace.aot import joint_graph
-from gpnuts.compiler.trace.recorder import Density, record
-from gpnuts.compiler.trace.structure import TraceInvalid
-from gpnuts.errors import GPNutsError
+from gpnuts.compiler.backends.inductor import joint_graph
+from gpnuts.compiler.backends.machine_code import Native
+from gpnuts.compiler.function import Compiled, compile_function
+from gpnuts.compiler.native.codegen import SIGNATURE
+from gpnuts.compiler.primitives.gaussian import LAPACK_ABOVE
+from gpnuts.compiler.structure import SINGULAR
+from gpnuts.compiler.trace.recorder import record
+from gpnuts.errors import GPNutsError, warn
 
-SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
-"""`status = f(context, position, gradient, value)`; a status other than 0 stops the chain."""
+Density = Callable[[Tensor], tuple[Tensor, Sequence[Tensor]]]
+"""Maps a flat float64 position to its negative log density and the tensors to report."""
 
 
 @dataclass
 class Evaluator:
-    """A potential as a C function, for one chain.
+    """A potential as C functions of type `SIGNATURE`, for one chain.
 
     Attributes:
-        address: A function of type `SIGNATURE`.
-        value_address: Another, which may leave the gradient out.
+        address: Gives the value and the gradient.
+        value_address: May leave the gradient out.
+        fallback_address: Is called in their place if they return other than 0. If it does so too,
+            the chain stops.
         context: Their first argument.
-        raise_error: Raises the reason for a status other than 0.
+        raise_error: Raises the reason for a stop.
         memory: Keeps alive what the addresses point to.
     """
 
     address: int
     value_address: int
+    fallback_address: int
     context: int
     raise_error: Callable[[], None]
     memory: object
 
 
-def _agree(first: np.ndarray, second: np.ndarray, noise: Any = 0.0) -> bool:
-    """Return whether two results differ by no more than matters. Unknown noise excuses anything."""
-    with np.errstate(invalid="ignore"):
-        return not (np.abs(first - second) > noise + 1e-5 + 1e-6 * np.abs(second)).any()
+def compile_density(
+    density: Density,
+    start: np.ndarray,
+    backend: str = "auto",
+    device: torch.device | str = "cpu",
+    on_fallback: Callable[[str], None] = warn,
+) -> "Potential":
+    """Compile a density that is finite at `start`, `[dim]`. See `compile_function`."""
+
+    def function(position: Tensor) -> list[Tensor]:
+        value, reports = density(position)
+        return [value.reshape(()), *reports]
+
+    inputs = [torch.tensor(start, dtype=torch.float64, device="cpu")]
+    return Potential(
+        compile_function(function, inputs, [0], backend, device, on_fallback, stops_gradients=False)
+    )
 
 
 class Potential:
-    """A negative log density on flat unconstrained coordinates, run by plain torch.
+    """A negative log density on flat unconstrained coordinates.
 
     Attributes:
         dim: The number of coordinates.
@@ -57,15 +77,13 @@ class Potential:
         bytes_per_chain: The memory that one evaluator takes, where that is known.
     """
 
-    backend = "eager"
-    thread_safe = False  # GPyTorch's settings are global, and a density writes to its modules.
-    uses_blas_threads = False
-    bytes_per_chain = 0
-
-    def __init__(self, density: Density, start: np.ndarray) -> None:
-        self.dim = len(start)
-        self._density, self._start = density, start
-        self._arguments: tuple[Any, ...] = (density, start)
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self.backend = compiled, compiled.backend
+        self._native = native = compiled.code if isinstance(compiled.code, Native) else None
+        self.dim = len(compiled.eager.start)
+        self.thread_safe = native is not None
+        self.uses_blas_threads = bool(native and native.recording.largest_gaussian > LAPACK_ABOVE)
+        self.bytes_per_chain = native.bytes_per_caller if native else 0
 
     def value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the value, which is +inf wherever it is not finite, and its gradient `[dim]`."""
@@ -74,37 +92,20 @@ class Potential:
             raise GPNutsError(
                 f"The position has shape {position.shape}; pass a vector of {self.dim} numbers."
             )
-        value, gradient = self._value_and_grad(position)
+        value, gradient = self._compiled.value_and_grad_at(position)
         return (value if math.isfinite(value) else math.inf), gradient
 
     def reports(self, points: np.ndarray) -> list[np.ndarray]:
         """Return the density's reports at `points` `[N, dim]`, each as `[N, *shape]`."""
-        return self._values_and_reports(points)[1]
+        return self._compiled.outputs_at(points)[1:]
 
     def verify(self, points: np.ndarray) -> None:
-        """Raise `TraceInvalid` unless this agrees with plain torch at `points` `[N, dim]`.
-
-        Guards see the usual ways out of torch, but a value can also be read from its memory.
-        """
-        if self.backend == "eager":
-            return
-        values, reports = self._values_and_reports(points)
-        for k, point in enumerate(points):
-            compiled = np.concatenate([values[k : k + 1], *(x[k].ravel() for x in reports)])
-            if not math.isfinite(values[k]) or _agree(compiled, plain := self._flat_eager(point)):
-                continue
-            # Bad conditioning or a float32 buffer makes plain torch noisy. Second differences
-            # show how much, with steps that are just large enough to change a float32.
-            steps = 2e-7 * np.random.default_rng(0).standard_normal((4, self.dim))
-            pairs = [self._flat_eager(point + x) + self._flat_eager(point - x) for x in steps]
-            if not _agree(compiled, plain, 100 * np.abs(np.stack(pairs) - 2 * plain).max(0)):
-                raise TraceInvalid(
-                    "The compiled density differs from the model's own: a sampled value leaves "
-                    "torch by a way that gpnuts cannot follow, such as torch.Tensor([value])."
-                )
+        """Raise `TraceInvalid` unless this agrees with plain torch at `points` `[N, dim]`."""
+        for point in points:
+            self._compiled.verify(point)
 
     def evaluator(self) -> Evaluator:
-        """Return a C function of its own for one chain."""
+        """Return C functions for one chain."""
         errors: list[BaseException] = []
 
         def view(address: int, size: int) -> np.ndarray:
@@ -112,62 +113,51 @@ class Potential:
 
         def evaluate(_: int, position: int, gradient: int, value: int) -> int:
             try:
-                result = self.value_and_grad(view(position, self.dim))
-                view(value, 1)[0], view(gradient, self.dim)[:] = result
+                if not errors:
+                    result = self._settle(view(position, self.dim))
+                    view(value, 1)[0], view(gradient, self.dim)[:] = result
             except BaseException as error:  # It cannot cross the sampler's machine code.
                 errors.append(error)
-                return 1
-            return 0
+            return len(errors)
 
         def raise_error() -> None:
             raise errors.pop()
 
         callback = SIGNATURE(evaluate)
-        address = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        return Evaluator(address, address, 0, raise_error, callback)
+        in_python = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        if self._native is None:
+            return Evaluator(in_python, in_python, in_python, 0, raise_error, callback)
+        memory, addresses = self._native.memory(), self._native.addresses
+        entries = addresses["value_and_gradient"], addresses["value"], in_python
+        return Evaluator(*entries, memory.address, raise_error, (callback, memory))
+
+    def _settle(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """As `value_and_grad`, but without asking Python about a singular covariance.
+
+        Only rounding could give it a factor there, and a chain may meet thousands of them.
+        """
+        if self._native is not None:
+            value, gradient, status = self._native.value_and_grad(position)
+            if status == SINGULAR and value == math.inf:
+                return value, gradient
+        return self.value_and_grad(position)
 
     @cached_property
     def graph(self) -> torch.fx.GraphModule:
         """The forward and backward ATen graph: position to value, status, gradient and reports."""
-        return joint_graph(record(self._density, self._start), self._tensor(self._start))
+        eager = self._compiled.eager
+        inputs = eager.tensors(eager.start)
+        return joint_graph(record(eager.function, inputs, [0], stops_gradients=False), inputs[0])
 
     @property
     def code(self) -> str:
-        """The text of what runs."""
-        return self.graph.code
-
-    def _tensor(self, position: np.ndarray) -> Tensor:
-        return torch.tensor(position, dtype=torch.float64, device="cpu")
-
-    def _values_and_reports(self, points: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        values, *reports = map(np.stack, zip(*map(self._eager, points), strict=True))
-        return values, reports
-
-    def _flat_eager(self, position: np.ndarray) -> np.ndarray:
-        return np.concatenate([x.ravel() for x in self._eager(position)])
-
-    def _eager(self, position: np.ndarray) -> list[np.ndarray]:
-        with torch.inference_mode(False), torch.no_grad():
-            value, reports = self._density(self._tensor(position))
-            return [x.detach().numpy().copy() for x in (value.reshape(()), *reports)]
-
-    def _value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        with torch.inference_mode(False), torch.enable_grad():
-            leaf = self._tensor(position).requires_grad_()
-            try:
-                value, _ = self._density(leaf)
-            except torch.linalg.LinAlgError:  # The model's own factorisation: a divergence.
-                return math.inf, np.zeros(self.dim)
-            if not value.requires_grad:
-                return value.item(), np.zeros(self.dim)
-            (gradient,) = torch.autograd.grad(value, leaf)
-            return value.item(), gradient.numpy()
+        """The text of what runs: LLVM IR on the native backend."""
+        return self._native.code if self._native else self.graph.code
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Densities are closures, which only cloudpickle can send to another process.
-        # Machine code is for one processor, so each process links its own.
-        return _rebuild, (type(self), cloudpickle.dumps(self._arguments))
+        return _rebuild, (cloudpickle.dumps(self._compiled),)
 
 
-def _rebuild(kind: type[Potential], arguments: bytes) -> Potential:
-    return kind(*cloudpickle.loads(arguments))
+def _rebuild(compiled: bytes) -> Potential:
+    return Potential(cloudpickle.loads(compiled))

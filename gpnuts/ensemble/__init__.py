@@ -1,19 +1,30 @@
 """Draws of the hyperparameters, loaded in place into a model that BoTorch sees as an ensemble."""
 
 from gpnuts.ensemble import attaching, paths  # noqa: F401  (they register with torch and BoTorch)
-from gpnuts.ensemble.conversion import convert, is_ensemble, unfit
+from gpnuts.ensemble.conversion import (
+    convert,
+    install,
+    is_ensemble,
+    load_state_dict,
+    sources_of,
+    unfit,
+)
+from gpnuts.ensemble.lists import update_list_class
 from gpnuts.ensemble.members import evenly_spaced, member_models, select_members
-from gpnuts.ensemble.state import is_ensemble_state, load_state_dict
-from gpnuts.modules.copying import restored_on_failure
+from gpnuts.ensemble.ownership import changing
+from gpnuts.ensemble.payload import is_ensemble_state
 
 __all__ = [
+    "changing",
     "convert",
     "evenly_spaced",
+    "install",
     "is_ensemble",
     "is_ensemble_state",
     "load_state_dict",
     "member_models",
-    "restored_on_failure",
     "select_members",
+    "sources_of",
     "unfit",
+    "update_list_class",
 ]

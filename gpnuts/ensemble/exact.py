@@ -5,14 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from botorch.models.utils.assorted import fantasize
 from gpytorch import settings
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ExactGP
 from torch import Tensor
+from torch.nn import Parameter
 
-from gpnuts.ensemble.layout import concatenate, expand_batch
-from gpnuts.ensemble.stacking import fixed_noise_of, layout_of
+from gpnuts.ensemble.normals import flat_normal
+from gpnuts.ensemble.single import model_members
+from gpnuts.ensemble.stacking import layout_of
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.copying import as_double, in_double, private_copy, restored_on_failure
+from gpnuts.modules.dense import dense_moments, with_given_noise
+from gpnuts.modules.inspection import check_tasks, fixed_noise_of, noise_inputs
+from gpnuts.modules.shapes import concatenate, expand_batch
 from gpnuts.predict.predictor import Predictor
 
 Inputs = Tensor | Sequence[Tensor]
@@ -31,14 +38,18 @@ class StackedExactGP(ExactGP):
     hyperposterior: Any
     prediction_strategy: tuple[Predictor, Tensor] | None
     _given_noise: Tensor | None  # for each row, NaN where the likelihood supplies it
+    # For each conditioning: the number of its rows, and whether they are fantasies.
+    _added_rows: tuple[tuple[int, bool], ...] = ()
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> Any:
         if self.training:
             return super().__call__(*args, **kwargs)
-        inputs = _as_matrices(args)
+        inputs = as_matrices(args)
         if settings.prior_mode.on():
             return self.forward(*inputs, **kwargs)
-        return self._predictor(kwargs)(inputs)
+        check_tasks(self, inputs[0])
+        moments = self._predictor(kwargs)(inputs)
+        return flat_normal(*moments, inputs[0].shape[-2], layout_of(self).event_rank)
 
     def set_train_data(
         self, inputs: Inputs | None = None, targets: Tensor | None = None, strict: bool = True
@@ -46,6 +57,7 @@ class StackedExactGP(ExactGP):
         """Replace the data and keep the members, which marks the hyperposterior as stale."""
         with restored_on_failure([self]):
             self._revert_to_original_inputs()
+            self._added_rows = ()
             super().set_train_data(inputs, self._for_members(targets), strict)
             self.train(self.training)
         self._given_noise = None
@@ -54,7 +66,7 @@ class StackedExactGP(ExactGP):
     def get_fantasy_model(self, inputs: Inputs, targets: Tensor, **kwargs: Any) -> Any:
         """Return a copy that also holds new rows, given in the layout of the training data."""
         layout = layout_of(self)
-        inputs, noise = _as_matrices(inputs), kwargs.get("noise")
+        inputs, noise = as_matrices(inputs), kwargs.get("noise")
         model = private_copy(self, torch.clone)
         model._revert_to_original_inputs()
         targets = self._for_members(targets)
@@ -65,7 +77,9 @@ class StackedExactGP(ExactGP):
         # Each fantasy's inputs may lack batch dimensions, but its targets have them all.
         model.train_inputs = tuple(inputs)
         model.train_targets = expand_batch(targets, inputs[0].shape[:-2], layout.event_rank)
-        model._append_noise(noise, inputs[0].shape[-2] - self._num_rows)
+        count = inputs[0].shape[-2] - self._num_rows
+        model._added_rows = (*self._added_rows, (count, fantasize.on()))
+        model._append_noise(noise, count)
         model._check_row_counts()
         model.hyperposterior = replace(self.hyperposterior, stale=True)
         return model.eval()
@@ -78,6 +92,10 @@ class StackedExactGP(ExactGP):
         return 0 if self.train_inputs is None else self.train_inputs[0].shape[-2]
 
     @property
+    def _num_fitted_rows(self) -> int:
+        return self._num_rows - sum(count for count, _ in self._added_rows)
+
+    @property
     def _data(self) -> list[Tensor]:
         fixed = fixed_noise_of(self.likelihood)
         held = [*self._raw_inputs, self.train_targets, fixed and fixed.noise, self._given_noise]
@@ -85,7 +103,8 @@ class StackedExactGP(ExactGP):
 
     def _append_noise(self, noise: Tensor | None, count: int) -> None:
         fixed = fixed_noise_of(self.likelihood)
-        if fixed is not None and noise is None:
+        noises = self.likelihood.modules()
+        if noise is None and any(isinstance(module, FixedGaussianNoise) for module in noises):
             raise GPNutsError(
                 "This model has fixed observation noise, so conditioning needs the noise of the "
                 "new rows too. Pass noise=..., shaped like Y."
@@ -124,7 +143,8 @@ class StackedExactGP(ExactGP):
             return self._build_predictor(in_double, kwargs)
         # Setters write through `.data`, which no version counter sees, so compare the values.
         with torch.no_grad():
-            numbers = torch.cat([t.reshape(-1) for t in (*data, *self.parameters())]).nan_to_num()
+            numbers = torch.cat([t.reshape(-1).double() for t in (*data, *self.parameters())])
+            numbers = numbers.view(torch.int64)  # as bits, among which NaN equals itself
         cached = self.prediction_strategy
         if cached is None or not torch.equal(cached[1], numbers):
             self.prediction_strategy = None  # free the old factors first
@@ -134,9 +154,41 @@ class StackedExactGP(ExactGP):
 
     def _build_predictor(self, convert: Any, kwargs: dict[str, Any]) -> Predictor:
         self._check_row_counts()
-        model = private_copy(self, convert).requires_grad_(False)
+        model = private_copy(self, lambda x: convert(x.detach() if isinstance(x, Parameter) else x))
         model._revert_to_original_inputs()
-        return Predictor(model.eval(), kwargs)
+        members = model_members(model.eval(), training=False)
+        if model.train_targets is None or not model._num_rows:
+            return Predictor(members, [], torch.empty(0), model._with_noise, kwargs)
+        targets = model.train_targets.flatten(-layout_of(self).event_rank)
+        return Predictor(members, model.train_inputs, targets, model._with_noise, kwargs)
+
+    def _with_noise(self, mean: Tensor, latent: Tensor) -> Tensor:
+        """Add the noise of the data to a private copy's prior covariance.
+
+        The rows of the fit get the noise that the fit gave them, which takes train mode. Rows that
+        conditioning has added get that of test points.
+        """
+        event_rank, rows = layout_of(self).event_rank, self._num_rows
+        fitted = rows if fixed_noise_of(self.likelihood) else self._num_fitted_rows
+        tasks, noisy = mean.shape[-1] // rows, latent
+        inputs = [
+            expand_batch(x, mean.shape[:-1], 2) for x in noise_inputs(self, self.train_inputs)
+        ]
+        for start, stop in (0, fitted), (fitted, rows):
+            if start < stop:
+                own = slice(tasks * start, tasks * stop)
+                prior = flat_normal(mean[..., own], latent[..., own, own], stop - start, event_rank)
+                for module in self.likelihood.modules():
+                    module.training = stop == fitted
+                marginal = self.likelihood(prior, *(x[..., start:stop, :] for x in inputs))
+                block = dense_moments(marginal)[1]
+                if stop - start == rows:
+                    noisy = block
+                else:
+                    noisy = expand_batch(noisy, block.shape[:-2], 2).clone()
+                    noisy[..., own, own] = block
+        given = self._given_noise
+        return noisy if given is None else with_given_noise(latent, noisy, given)
 
     def _check_row_counts(self) -> None:
         if self.train_inputs is None or self.train_targets is None:
@@ -153,6 +205,7 @@ class StackedExactGP(ExactGP):
             )
 
 
-def _as_matrices(inputs: Inputs) -> list[Tensor]:
+def as_matrices(inputs: Inputs) -> list[Tensor]:
+    """Return the inputs of a model's `forward`, each with a dimension for the columns."""
     tensors = [inputs] if isinstance(inputs, Tensor) else inputs
     return [x.unsqueeze(-1) if x.dim() == 1 else x for x in tensors]

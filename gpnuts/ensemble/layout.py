@@ -9,14 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import _MultitaskGaussianLikelihoodBase
+from botorch.models.gpytorch import BatchedMultiOutputGPyTorchModel
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.inspection import event_rank_of
+from gpnuts.modules.shapes import expand_batch, pick
+
+NO_SINGLE_DATA_SET = (
+    "This model holds fantasies, or other data that differ from member to member, so it has no "
+    "single data set. Use the model that it was conditioned from."
+)
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,7 @@ class Layout:
 
     def pick(self, tensor: Tensor, member: int, trailing: int) -> Tensor:
         """Return one member's part of a tensor that may be shared by all of them."""
-        dim = self.dim(trailing)
-        if tensor.dim() < -dim:
-            return tensor
-        return tensor.select(dim, member if tensor.shape[dim] > 1 else 0)
+        return pick(tensor, self.dim(trailing), member)
 
     def stack(self, tensors: Sequence[Tensor], trailing: int) -> Tensor:
         """Join one tensor from each member."""
@@ -92,23 +95,22 @@ class Layout:
         return targets.mT if self.outputs_in_batch else targets.unsqueeze(-1)
 
 
-def event_rank_of(model: Any) -> int:
-    """Return 2 if the model's likelihood takes `n x tasks` values at once, else 1."""
-    return 2 if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1
+def unfitted_layout(model: Any, size: int) -> Layout:
+    """Return the layout that an unfitted model takes on with `size` members."""
+    event_rank = event_rank_of(model)
+    shapes = [x.shape[:-2] for x in model.train_inputs or ()]
+    if model.train_targets is not None:
+        shapes.append(model.train_targets.shape[:-event_rank])
+    noise = getattr(getattr(model.likelihood, "noise_covar", None), "raw_noise", None)
+    if noise is not None and event_rank == 1:
+        shapes.append(noise.shape[:-1])
+    outputs_in_batch = isinstance(model, BatchedMultiOutputGPyTorchModel) and model.num_outputs > 1
+    return Layout(size, tuple(torch.broadcast_shapes(*shapes)), outputs_in_batch, event_rank)
 
 
-def expand_batch(tensor: Tensor, batch: Sequence[int], trailing: int) -> Tensor:
-    """Broadcast all but the last `trailing` dimensions of a tensor against `batch`."""
-    # `torch.broadcast_shapes` takes longer than a small kernel matrix does.
-    sizes = zip_longest(reversed(tensor.shape), reversed((*batch, *[1] * trailing)), fillvalue=1)
-    shape = tuple(own if other == 1 else other for own, other in sizes)[::-1]
-    return tensor if shape == tensor.shape else tensor.expand(shape)
-
-
-def concatenate(first: Tensor, second: Tensor, dim: int) -> Tensor:
-    """Join two tensors along a negative `dim`, broadcasting the dimensions before it."""
-    parts = [
-        expand_batch(first, second.shape[:dim], -dim),
-        expand_batch(second, first.shape[:dim], -dim),
-    ]
-    return torch.cat(parts, dim=dim)
+def one_data_set(data: Tensor, rank: int) -> Tensor:
+    """Drop the dimensions before the last `rank`, along which the data must only repeat."""
+    first = data[(0,) * (data.dim() - rank)]
+    if not torch.allclose(data, first, 0, 0, equal_nan=True):
+        raise GPNutsError(NO_SINGLE_DATA_SET)
+    return first

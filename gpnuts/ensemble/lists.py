@@ -10,8 +10,7 @@ from botorch.posteriors import GPyTorchPosterior, Posterior
 from botorch.utils.transforms import is_ensemble
 from torch import Size, Tensor
 
-from gpnuts.ensemble.loaded import Loaded
-from gpnuts.ensemble.model import Ensemble
+from gpnuts.ensemble.fitted import Fitted
 from gpnuts.ensemble.stacking import mix_in
 from gpnuts.errors import GPNutsError
 from gpnuts.predict.joined import joined, joined_normals
@@ -84,7 +83,7 @@ class EnsembleList:
 
 def member_counts(model: Any) -> set[int]:
     """Return the sizes of the ensembles that gpnuts has fitted and that a model predicts with."""
-    if isinstance(model, Ensemble | Loaded):
+    if isinstance(model, Fitted):
         return {model.num_mcmc_samples}  # type: ignore[arg-type]
     if isinstance(model, ModelList):
         return set().union(*map(member_counts, model.models))

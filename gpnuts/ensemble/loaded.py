@@ -5,21 +5,25 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
-from botorch.models.fully_bayesian import AbstractFullyBayesianSingleTaskGP, LinearPyroModel
+from botorch.models import MultiTaskGP, SingleTaskGP
+from botorch.models.fully_bayesian import LinearPyroModel
 from botorch.models.fully_bayesian_multitask import SaasFullyBayesianMultiTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.transforms.input import ChainedInputTransform, Normalize, Warp
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
+from torch.nn import Parameter
 
-from gpnuts.ensemble.model import Ensemble
-from gpnuts.ensemble.payload import extra_state
+from gpnuts.ensemble.fitted import Fitted
+from gpnuts.ensemble.layout import one_data_set
+from gpnuts.ensemble.payload import METADATA_KEY, Saved, extra_state, is_ensemble_state
 from gpnuts.ensemble.stacking import mix_in
-from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior
 from gpnuts.modules.copying import clear_cache, private_copy, restored_on_failure
-
-METADATA_KEY = "gpnuts"
+from gpnuts.modules.handover import Adjustments
+from gpnuts.modules.inspection import fixed_noise_of
+from gpnuts.modules.shapes import pick
+from gpnuts.runtime.randomness import OwnGenerator
 
 # How a name in `Hyperposterior.members` ends, and its key for `load_mcmc_samples`.
 SAMPLE_KEYS = {
@@ -35,13 +39,8 @@ SAMPLE_KEYS = {
 }
 
 
-class Loaded(GPyTorchModel):
+class Loaded(Fitted):
     """Comes before BoTorch's class in the bases of a model that gpnuts has fitted."""
-
-    train_inputs: Any
-    train_targets: Any
-    _original_train_inputs: Any
-    custom_fit = Ensemble.custom_fit
 
     @property
     def hyperposterior(self) -> Hyperposterior:
@@ -66,12 +65,10 @@ class Loaded(GPyTorchModel):
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
         """Load a state that gpnuts or BoTorch has saved, in place of the fit."""
-        from gpnuts.ensemble.state import is_ensemble_state, load_state_dict  # it imports this
-
-        with restored_on_failure([self]):
-            if is_ensemble_state(state_dict):
-                load_state_dict(self, state_dict)
-            else:
+        if is_ensemble_state(state_dict):
+            self._load_own(state_dict)
+        else:
+            with restored_on_failure([self]):
                 unload(self).load_state_dict(state_dict, *args, **kwargs)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -80,18 +77,53 @@ class Loaded(GPyTorchModel):
             # As keys, these would make BoTorch's own `load_state_dict` refuse the state.
             destination._metadata[prefix[:-1]][METADATA_KEY] = extra_state(self)
 
-    @property
-    def _raw_inputs(self) -> tuple[Tensor, ...]:
-        return (self._original_train_inputs,) if self._has_transformed_inputs else self.train_inputs
+    @staticmethod
+    def _install(
+        model: Any,
+        positions: Tensor,
+        hyperposterior: Hyperposterior,
+        buffers: Mapping[str, Tensor],
+        adjustments: Adjustments,
+    ) -> None:
+        load_members(model, hyperposterior.with_members(positions))
 
-    @property
-    def _num_rows(self) -> int:
-        return self.train_targets.shape[-1]
+    @staticmethod
+    def _restore(model: Any, saved: Saved) -> None:
+        load_members(model, saved.hyperposterior)
+        saved.check_modules(model)
+        GPyTorchModel.load_state_dict(model.train(), saved.tensors)  # its transforms, say
+        model.hyperposterior = saved.hyperposterior_for(model)
+        model.eval()
 
+    @staticmethod
+    def _reset(model: Any) -> None:
+        unload(model)
 
-def is_botorch_bayesian(model: Any) -> bool:
-    """Return whether the model is of a class that `fit_fully_bayesian_model_nuts` takes."""
-    return isinstance(model, AbstractFullyBayesianSingleTaskGP | SaasFullyBayesianMultiTaskGP)
+    def _select(self, positions: Tensor) -> None:
+        load_members(self, self.hyperposterior.with_members(positions))
+
+    def _member(self, member: int) -> Any:
+        """Take one entry of each module's batch. That leaves a model of BoTorch's plain class."""
+        model: Any = private_copy(self).train()
+        batch = model.covar_module.batch_shape
+        for module in model.modules():
+            for name, value in module._parameters.items():
+                if value.shape[:1] == batch:
+                    value = value[member].squeeze(0) if isinstance(module, Warp) else value[member]
+                    module._parameters[name] = Parameter(
+                        value.detach().clone(), requires_grad=False
+                    )
+            for name in {"batch_shape", "_batch_shape"} & vars(module).keys():
+                vars(module)[name] = torch.Size()
+        if (fixed := fixed_noise_of(model.likelihood)) is not None:
+            fixed.noise = pick(fixed.noise, -2, member)
+        model.train_inputs = tuple(pick(x, -3, member) for x in model.train_inputs)
+        model.train_targets = pick(model.train_targets, -2, member)
+        is_multitask = isinstance(model, SaasFullyBayesianMultiTaskGP)
+        model.__class__ = MultiTaskGP if is_multitask else SingleTaskGP
+        model._input_batch_shape = model._aug_batch_shape = model.train_targets.shape[:-1]
+        del model.pyro_model, model._hyperposterior, model._fitted_to
+        return model.train(False)
 
 
 def load_members(model: Any, hyperposterior: Hyperposterior) -> None:
@@ -105,28 +137,12 @@ def load_members(model: Any, hyperposterior: Hyperposterior) -> None:
         model.pyro_model = copy.copy(pyro_model)
         # The multi-task class throws its warp away, so none was sampled.
         model.pyro_model.use_input_warping = "c0" in samples
-        model.load_mcmc_samples(samples)
+        with OwnGenerator(0):  # New modules start from random values.
+            model.load_mcmc_samples(samples)
         model.pyro_model = pyro_model
         mix_in(model, Loaded)
         model.hyperposterior = hyperposterior
         model.eval()
-
-
-def restore(model: Any, state: Mapping[str, Tensor], hyperposterior: Hyperposterior) -> None:
-    """Load a saved model's members, and then the rest of its state, such as its transforms."""
-    load_members(model, hyperposterior)
-    GPyTorchModel.load_state_dict(model.train(), state)
-    model.hyperposterior = hyperposterior
-    model.eval()
-
-
-def with_metadata(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a state's entries, and those that `Loaded` models have left in its metadata."""
-    return dict(state) | {
-        f"{path}.{key}".lstrip("."): value
-        for path, metadata in getattr(state, "_metadata", {}).items()
-        for key, value in metadata.get(METADATA_KEY, {}).items()
-    }
 
 
 def unload(model: Any) -> Any:
@@ -136,9 +152,9 @@ def unload(model: Any) -> Any:
         del model._hyperposterior, model._fitted_to
     pyro_model = model.pyro_model = copy.copy(model.pyro_model)
     if isinstance(model.likelihood, FixedNoiseGaussianLikelihood):
-        pyro_model.train_Yvar = _shared(model.likelihood.noise, 1).unsqueeze(-1)
+        pyro_model.train_Yvar = one_data_set(model.likelihood.noise, 1).unsqueeze(-1)
     clear_cache(model.train(reset=True))
-    inputs, targets = _shared(model.train_inputs[0], 2), _shared(model.train_targets, 1)
+    inputs, targets = one_data_set(model.train_inputs[0], 2), one_data_set(model.train_targets, 1)
     model.train_inputs, model.train_targets = (inputs,), targets
 
     if (transform := _given_transform(getattr(model, "input_transform", None), pyro_model)) is None:
@@ -152,11 +168,6 @@ def unload(model: Any) -> Any:
     if pyro_model.train_Yvar is not None:
         pyro_model.train_Yvar = pyro_model.train_Yvar.to(targets)
     return model
-
-
-def current_pyro_model(model: Any) -> Any:
-    """Return a copy of the model's `PyroModel` that holds its current, transformed data."""
-    return unload(private_copy(model)).pyro_model
 
 
 def _given_transform(transform: Any, pyro_model: Any) -> Any:
@@ -176,14 +187,3 @@ def _was_loaded(transform: Any, pyro_model: Any) -> bool:
     if isinstance(transform, Normalize) and isinstance(pyro_model, LinearPyroModel):
         return bool((transform.coefficient == 1).all() and (transform.offset == 0.5).all())
     return isinstance(transform, Warp) and bool(transform.batch_shape)
-
-
-def _shared(data: Tensor, rank: int) -> Tensor:
-    """Drop the dimensions along which conditioning has repeated the data."""
-    first = data[(0,) * (data.dim() - rank)]
-    if data.dim() > rank and not (data == first).all():
-        raise GPNutsError(
-            "This model holds data that differ from member to member, so it has no single data "
-            "set. Use the model that it was conditioned from."
-        )
-    return first

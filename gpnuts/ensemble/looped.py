@@ -1,27 +1,39 @@
-"""Stand-ins for the parts of a model that go wrong when their parameters are batched.
+"""A likelihood and an input transform whose own code runs for one member at a time.
 
-Each runs the user's own code once for every member and stacks the results.
+Each class comes before the part's own in its bases.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from botorch.models.transforms.input import InputTransform
+from botorch.models.utils.assorted import fantasize
+from gpytorch import likelihoods
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from linear_operator import to_linear_operator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 from torch.distributions import Normal
 from torch.nn import Module
 
-from gpnuts.ensemble.layout import Layout
 from gpnuts.ensemble.normals import interleaved_covariance, noise_covariance, normal
-from gpnuts.ensemble.single import member_part
-from gpnuts.ensemble.stacking import layout_of
+from gpnuts.ensemble.single import part_members
+from gpnuts.ensemble.stacking import layout_of, mix_in, original_values
+from gpnuts.modules.dense import dense
+from gpnuts.predict.mapping import Call
+
+# GPyTorch has written these for a batch of parameters.
+_BATCHED_LIKELIHOODS = (
+    likelihoods.GaussianLikelihood,
+    likelihoods.GaussianLikelihoodWithMissingObs,
+    likelihoods.FixedNoiseGaussianLikelihood,
+)
+_BATCHED_NOISES = (HomoskedasticNoise, FixedGaussianNoise)
 
 
 class LoopedTransform(Module):
-    """An input transform that loops over the members."""
+    """An input transform with sampled parameters."""
 
     def transform(self, X: Tensor) -> Tensor:
         return self._each_member("transform", X)
@@ -33,70 +45,69 @@ class LoopedTransform(Module):
         return self._each_member("preprocess_transform", X)
 
     def _each_member(self, method: str, X: Tensor) -> Tensor:
-        layout = layout_of(self)
-        transforms = [getattr(member_part(self, s), method) for s in range(layout.size)]
-        return stack_each_member(transforms, lambda f, x: [f(x)], [X], [2], layout)[0]
+        members = part_members(self, state=fantasize.on())
+        return members.map(Call(_transformed, [X], [2], [2], (method,)))[0].to(X.dtype)
 
 
 class LoopedLikelihood(Module):
-    """A Gaussian likelihood that loops over the members."""
+    """A Gaussian likelihood that is none of the plain ones."""
 
     def marginal(self, function_dist: Any, *params: Any, **kwargs: Any) -> MultivariateNormal:
         layout, rank = layout_of(self), layout_of(self).event_rank
         mean, covariance = function_dist.mean, interleaved_covariance(function_dist)
         mean, variance = layout.expand(mean, rank), layout.expand(covariance.diagonal(), 1)
-        noises = []
-        for s in range(layout.size):
-            inputs, keywords = _member_arguments(layout, s, params, kwargs)
-            moments = layout.pick(mean, s, rank), layout.pick(variance, s, 1)
-            likelihood = member_part(self, s)
-            noises.append(noise_covariance(likelihood, *moments, layout, *inputs, **keywords))
-        if all(isinstance(noise, DiagLinearOperator) for noise in noises):
-            noise = DiagLinearOperator(layout.stack([noise.diagonal() for noise in noises], 1))
-        else:
-            noise = to_linear_operator(layout.stack([noise.to_dense() for noise in noises], 2))
-        return normal(mean, covariance + noise, layout)
+        given = [kwargs.pop("noise")] if isinstance(kwargs.get("noise"), Tensor) else []
+        is_nested = len(params) == 1 and isinstance(params[0], list | tuple)
+        points = [x for x in (params[0] if is_nested else params) if x is not None]
+        call = Call(
+            _noise,
+            [mean, variance, *given, *points],
+            [rank, 1, *[1] * len(given), *(2 if x.dim() > 1 else 1 for x in points)],
+            [2],
+            (rank, bool(given), is_nested, tuple(kwargs.items())),
+        )
+        members = part_members(self)
+        noise = (members.loop(call) if kwargs else members.map(call))[0].to(mean.dtype)
+        if noise.shape[-1] == 1:
+            return normal(mean, covariance + DiagLinearOperator(noise.squeeze(-1)), rank)
+        return normal(mean, covariance + to_linear_operator(noise), rank)
 
     def forward(self, function_samples: Tensor, *params: Any, **kwargs: Any) -> Normal:
-        layout = layout_of(self)
-        mean = layout.expand(function_samples, layout.event_rank)
-        nothing = torch.zeros_like(mean).flatten(-layout.event_rank)
-        noise = noise_covariance(self, mean, nothing, layout, *params, **kwargs)
+        rank = layout_of(self).event_rank
+        mean = layout_of(self).expand(function_samples, rank)
+        nothing = torch.zeros_like(mean).flatten(-rank)
+        noise = noise_covariance(self, mean, nothing, rank, *params, **kwargs)
         return Normal(mean, noise.diagonal().sqrt().reshape(mean.shape))
 
 
-def stack_each_member(
-    members: Sequence[Any],
-    function: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Tensor],
-    trailing: Sequence[int],
-    layout: Layout,
-) -> list[Tensor]:
-    """Call `function(member, *inputs)` for each member, and stack the tensors that it returns.
-
-    Args:
-        members: One object for each member.
-        function: Returns several tensors.
-        inputs: `... x n x d` each, with or without a member dimension.
-        trailing: For each result, its number of dimensions after the batch.
-        layout: That of the inputs and the results.
-    """
-    results = [
-        function(member, *(layout.pick(x, s, 2) for x in inputs))
-        for s, member in enumerate(members)
-    ]
-    parts = zip(*results, strict=True)
-    return [layout.stack(part, rank) for part, rank in zip(parts, trailing, strict=True)]
+def has_batched_likelihood(model: Any) -> bool:
+    """Return whether the likelihood's own code takes a batch of parameters."""
+    likelihood = model.likelihood
+    noises = [getattr(likelihood, name, None) for name in ("noise_covar", "second_noise_covar")]
+    return type(likelihood) in _BATCHED_LIKELIHOODS and all(
+        noise is None or type(noise) in _BATCHED_NOISES for noise in noises
+    )
 
 
-def _member_arguments(
-    layout: Layout, member: int, params: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    def pick(inputs: Any) -> Any:
-        if isinstance(inputs, list | tuple):
-            return [pick(x) for x in inputs]
-        return layout.pick(inputs, member, 2) if isinstance(inputs, Tensor) else inputs
+def loop_parts(model: Any) -> None:
+    """Give the likelihood and the input transform of a stacked model the classes that they need."""
+    if not has_batched_likelihood(model) and not isinstance(model.likelihood, LoopedLikelihood):
+        mix_in(model.likelihood, LoopedLikelihood)
+    transform = getattr(model, "input_transform", None)
+    is_sampled = isinstance(transform, InputTransform) and original_values(transform)
+    if is_sampled and not isinstance(transform, LoopedTransform):
+        mix_in(model.input_transform, LoopedTransform)
 
-    if kwargs.get("noise") is not None:
-        kwargs = kwargs | {"noise": layout.pick(kwargs["noise"], member, 1)}
-    return pick(params), kwargs
+
+def _transformed(transform: Any, X: Tensor, method: str) -> list[Tensor]:
+    return [getattr(transform, method)(X)]
+
+
+def _noise(likelihood: Any, mean: Tensor, variance: Tensor, *arguments: Any) -> list[Tensor]:
+    """Return one member's noise covariance, or its diagonal as a column if that is all."""
+    *points, rank, has_given, is_nested, keywords = arguments
+    keywords = dict(keywords) | ({"noise": points.pop(0)} if has_given else {})
+    params = [points] if is_nested else points
+    noise = noise_covariance(likelihood, mean, variance, rank, *params, **keywords)
+    is_diagonal = isinstance(noise, DiagLinearOperator)
+    return [noise.diagonal().unsqueeze(-1) if is_diagonal else dense(noise)]

@@ -1,19 +1,17 @@
 """Take an ensemble's members apart, or choose others from its draws."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpnuts.ensemble.conversion import children_of, convert, is_ensemble
-from gpnuts.ensemble.loaded import Loaded, load_members
-from gpnuts.ensemble.single import member_model
-from gpnuts.ensemble.stacking import layout_of
+from gpnuts.ensemble.fitted import Fitted
+from gpnuts.ensemble.ownership import changing
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.copying import ModuleT, private_copy, restored_on_failure
+from gpnuts.modules.copying import ModuleT, private_copy
+from gpnuts.modules.inspection import children_of
 
 
 def member_models(model: ModuleT) -> list[ModuleT]:
@@ -21,13 +19,11 @@ def member_models(model: ModuleT) -> list[ModuleT]:
 
     For a list of models, each is a list, and children that are no ensembles appear in all of them.
     """
-    children = children_of(model)
-    sizes = {layout_of(child).size for child in children if is_ensemble(child)}
-    if len(sizes) != 1 or any(isinstance(child, Loaded) for child in children):
+    sizes = {child.num_mcmc_samples for child in children_of(model) if isinstance(child, Fitted)}
+    if len(sizes) != 1:
         raise GPNutsError(
             "Expected a model that gpnuts.fit_fully_bayesian has fitted, or a list in which all "
-            "fitted models have the same number of members. In place of BoTorch's own fully "
-            "Bayesian classes, use gpnuts.SaasGP or SingleTaskGP."
+            "fitted models have the same number of members."
         )
     return [_member(model, member) for member in range(sizes.pop())]
 
@@ -40,14 +36,13 @@ def select_members(model: ModuleT, members: int | Sequence[int] | Tensor) -> Mod
         members: How many draws to take, spread evenly over all chains, or their positions in the
             chains laid end to end.
     """
-    ensembles = [
-        child for child in children_of(model) if is_ensemble(child) or isinstance(child, Loaded)
-    ]
+    ensembles = [child for child in children_of(model) if isinstance(child, Fitted)]
     if not ensembles:
         raise GPNutsError("The model has no draws. Call gpnuts.fit_fully_bayesian(model) first.")
-    with restored_on_failure([model]):
+    with changing(model):
         for ensemble in ensembles:
-            _select(ensemble, members)
+            total = next(iter(ensemble.hyperposterior.draws.values())).shape[:2].numel()
+            ensemble._select(_positions(members, total))
     return model
 
 
@@ -56,21 +51,9 @@ def evenly_spaced(count: int, total: int) -> Tensor:
     return (2 * torch.arange(count) + 1) * total // (2 * count)
 
 
-def _select(model: Any, members: int | Sequence[int] | Tensor) -> None:
-    draws = {name: value.flatten(0, 1) for name, value in model.hyperposterior.draws.items()}
-    index = _positions(members, len(next(iter(draws.values()))))
-    chosen = {name: value[index] for name, value in draws.items()}
-    hyperposterior = replace(model.hyperposterior, members=chosen)
-    if isinstance(model, Loaded):
-        load_members(model, hyperposterior)
-    else:
-        raw = {path: value.flatten(0, 1)[index] for path, value in hyperposterior.raw_draws.items()}
-        convert(model, raw, hyperposterior)
-
-
 def _member(model: Any, member: int) -> Any:
-    if is_ensemble(model):
-        return private_copy(member_model(model, member))
+    if isinstance(model, Fitted):
+        return private_copy(model._member(member))
     if children_of(model) == [model]:
         return private_copy(model)
     return type(model)(*(_member(child, member) for child in model.models))

@@ -2,27 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
+import numpy as np
 import torch
+from botorch import settings as botorch_settings
+from botorch.models.model import Model
+from botorch.models.utils.assorted import fantasize as fantasize_flag
+from botorch.posteriors import Posterior
 from gpytorch.distributions import MultivariateNormal
 from torch import Size, Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
-from gpnuts.ensemble.conditioning import Conditioning
-from gpnuts.ensemble.looped import stack_each_member
-from gpnuts.ensemble.normals import dense_moments, flat_normal
-from gpnuts.ensemble.payload import EXTRA_KEYS, extra_state
-from gpnuts.ensemble.predicting import Unsupported
-from gpnuts.ensemble.single import member_model
-from gpnuts.ensemble.stacking import layout_of, original_of, original_values
-from gpnuts.errors import GPNutsError
+from gpnuts.ensemble import membership, overridden
+from gpnuts.ensemble.conditioning import inputs_inward, outcomes_inward
+from gpnuts.ensemble.fitted import Fitted
+from gpnuts.ensemble.looped import loop_parts
+from gpnuts.ensemble.normals import flat_normal
+from gpnuts.ensemble.outputs import Unsupported, mixture_posterior
+from gpnuts.ensemble.ownership import claim
+from gpnuts.ensemble.payload import EXTRA_KEYS, Saved, extra_state
+from gpnuts.ensemble.single import model_members
+from gpnuts.ensemble.stacking import (
+    StackedParameter,
+    layout_of,
+    original_of,
+    original_values,
+    record_of,
+)
+from gpnuts.hyperposterior import Hyperposterior
 from gpnuts.modules.copying import clear_cache, private_copy
+from gpnuts.modules.handover import Adjustments
+from gpnuts.modules.inspection import fixed_noise_of
+from gpnuts.modules.shapes import concatenate, expand_batch
+from gpnuts.predict.mapping import Recordings
+from gpnuts.predict.predictor import prior
 
 
-class Ensemble(Conditioning):
-    """Comes before the user's class in the bases of a fitted model.
+class Ensemble(Fitted):
+    """Comes before the user's class in the bases of a model whose modules hold the members.
 
     Attributes:
         hyperposterior: What the fit found.
@@ -32,13 +51,12 @@ class Ensemble(Conditioning):
     _is_fully_bayesian = True
     _supports_batched_models = False
 
-    hyperposterior: Any
-    train_inputs: Any
-    train_targets: Any
+    get_fantasy_model: Any
+    input_transform: Any
+    outcome_transform: Any
+    _added_rows: Any
     _data: Any
-    _given_noise: Tensor | None
-    _loops_forward: bool
-    _original_train_inputs: Any
+    _num_fitted_rows: Any
 
     @property
     def num_mcmc_samples(self) -> int:
@@ -59,18 +77,106 @@ class Ensemble(Conditioning):
             return super().num_outputs
         return getattr(self.likelihood, "num_tasks", 1) if layout_of(self).event_rank == 2 else 1
 
+    def posterior(  # type: ignore[override]  # BoTorch's other models have this signature
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: Any = None,
+        **kwargs: Any,
+    ) -> Posterior:
+        """Return the mixture of the members' posteriors.
+
+        Args:
+            X: `... x q x d` points, or `q` points in one dimension. A tuple of such tensors if the
+                model's `forward` takes several.
+            output_indices: The outputs to return. All of them by default.
+            observation_noise: Whether to add the model's noise, or `... x q x m` variances to add,
+                on the scale of the transformed outcomes.
+            posterior_transform: A BoTorch `PosteriorTransform`.
+            kwargs: Passed on to the model's own `posterior`.
+
+        Returns:
+            A `GaussianMixturePosterior` whose `mean` is `... x member x q x m`, or a
+            `TransformedMixturePosterior` under a nonlinear outcome transform.
+        """
+        if isinstance(X, list | tuple) and all(isinstance(x, Tensor | np.ndarray) for x in X):
+            inputs = [self._for_all_members(x, place) for place, x in enumerate(X)]
+        else:
+            inputs = [self._for_all_members(X)]
+        if isinstance(observation_noise, Tensor):
+            observation_noise = self._noise_for_members(observation_noise, inputs[0].shape[-2])
+        return mixture_posterior(
+            self, inputs, output_indices, observation_noise, posterior_transform, kwargs
+        )
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **kwargs: Any
+    ) -> Self:
+        """Return a copy that also holds new rows. The members are kept, and not reweighted.
+
+        Args:
+            X: `q x d`, or `... x q x d` as passed to `posterior`, or `... x member x q x d`.
+            Y: `q x m`, or `... x member x q x m` as sampled from `posterior`.
+            noise: Variances that broadcast against `Y`, on the scale of the transformed outcomes.
+            kwargs: Passed on to `get_fantasy_model`.
+        """
+        self.eval()
+        layout = layout_of(self)
+        X, Y = inputs_inward(X, Y, layout), outcomes_inward(Y, layout)
+        if self._is_botorch and hasattr(self, "outcome_transform"):
+            Y, _ = self.outcome_transform(Y, X=X)
+        if layout.outputs_in_batch:
+            X = expand_batch(X.unsqueeze(-3), layout.batch[-1:], 2)
+        if noise is not None:
+            kwargs["noise"] = layout.as_targets(outcomes_inward(noise, layout))
+        return self.get_fantasy_model(X, layout.as_targets(Y), **kwargs)
+
+    def fantasize(
+        self, X: Tensor, sampler: Any, observation_noise: Tensor | None = None, **kwargs: Any
+    ) -> Self:
+        """Condition each member on its own samples at `X`.
+
+        Args:
+            X: `... x q x d`.
+            sampler: Draws the fantasies.
+            observation_noise: `... x q x m` variances. By default the inferred noise, or the mean
+                of the fixed noise.
+            kwargs: `propagate_grads`, and keywords of `condition_on_observations`.
+
+        Returns:
+            An ensemble of batch shape `fantasies x ... x member`.
+        """
+        layout, inputs = layout_of(self), self._for_all_members(X)
+        noise = observation_noise
+        if noise is not None:
+            noise = self._noise_for_members(noise, X.shape[-2])
+        elif fixed_noise_of(self.likelihood) is not None:
+            noise = self.likelihood.noise.mean(dim=-1, keepdim=True)
+            noise = layout.as_outcomes(layout.expand(noise, 1))
+        propagate = botorch_settings.propagate_grads(kwargs.pop("propagate_grads", False))
+        with fantasize_flag():
+            if X.shape[-2] == 0:
+                shape = layout.outward(inputs).shape[:-1]
+                Y = X.new_empty(*sampler.sample_shape, *shape, self.num_outputs)
+            else:
+                with propagate:
+                    noisy = True if noise is None else noise
+                    Y = sampler(mixture_posterior(self, [inputs], None, noisy, None, {}))
+            noise = None if noise is None else layout.outward(noise)
+            return self.condition_on_observations(X, Y, noise=noise, **kwargs)
+
+    def __call__(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not self.training and overridden.any_of(record_of(self).cls, "__call__"):
+            return overridden.call(self, inputs, kwargs)
+        return super().__call__(*inputs, **kwargs)
+
     def forward(self, *inputs: Tensor, **kwargs: Any) -> MultivariateNormal:
         """Return every member's prior. The batch of the inputs broadcasts against the members."""
-        layout = layout_of(self)
-        if not self._loops_forward:
-            return super().forward(*(layout.expand(x, 2) for x in inputs), **kwargs)
-
-        def moments(member: Any, *x: Tensor) -> list[Tensor]:
-            return dense_moments(member.train(self.training).forward(*x, **kwargs))
-
-        members = [member_model(self, s) for s in range(layout.size)]
-        mean, covariance = stack_each_member(members, moments, inputs, [1, 2], layout)
-        return flat_normal(mean, covariance, inputs[0].shape[-2], layout)
+        mean, covariance = prior(model_members(self, self.training), inputs, kwargs)
+        dtype = next((x.dtype for x in inputs if x.is_floating_point()), mean.dtype)
+        rows, event_rank = inputs[0].shape[-2], layout_of(self).event_rank
+        return flat_normal(mean.to(dtype), covariance.to(dtype), rows, event_rank)
 
     def transform_inputs(self, X: Tensor, input_transform: Module | None = None) -> Tensor:
         """Apply the input transform. Sampled transforms take and return a member dimension."""
@@ -90,6 +196,8 @@ class Ensemble(Conditioning):
             if mode or module.training:
                 clear_cache(module)
                 module.training = mode
+            if mode and (original := original_of(module)) is not None:
+                original.recordings = Recordings()
         if mode:
             self._revert_to_original_inputs()
         else:
@@ -99,13 +207,6 @@ class Ensemble(Conditioning):
     def eval(self) -> Self:
         """Switch to eval mode."""
         return self.train(False)
-
-    def custom_fit(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse `fit_gpytorch_mll`, which would collapse all members onto one optimum."""
-        raise GPNutsError(
-            "This model is a fully Bayesian ensemble. Call gpnuts.unfit(model) before a MAP fit, "
-            "or gpnuts.fit_fully_bayesian(model) to sample again."
-        )
 
     def subset_output(self, idcs: list[int]) -> Self:
         """Return a copy if `idcs` names all outputs. A true subset is not supported."""
@@ -118,12 +219,44 @@ class Ensemble(Conditioning):
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
         """Take the members of a saved ensemble, as `gpnuts.load_state_dict` does."""
-        from gpnuts.ensemble.state import load_state_dict  # it builds ensembles
-
-        load_state_dict(self, state_dict)
+        self._load_own(state_dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return private_copy(self, memo=memo)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickle forgets the parameters' class. One of format 1 may also have batched its parts.
+        super().__setstate__({name: x for name, x in state.items() if name != "_loops_forward"})
+        for module in self.modules():
+            for name in original.tensors if (original := original_of(module)) else ():
+                if isinstance(stacked := getattr(module, name), Parameter):
+                    stacked.__class__ = StackedParameter
+        loop_parts(self)
+        claim(self)
+
+    @staticmethod
+    def _install(
+        model: Any,
+        positions: Tensor,
+        hyperposterior: Hyperposterior,
+        buffers: Mapping[str, Tensor],
+        adjustments: Adjustments,
+    ) -> None:
+        membership.install(model, Ensemble, positions, hyperposterior, buffers, adjustments)
+
+    @staticmethod
+    def _restore(model: Any, saved: Saved) -> None:
+        membership.restore(model, Ensemble, saved)
+
+    @staticmethod
+    def _reset(model: Any) -> None:
+        membership.reset(model)
+
+    def _select(self, positions: Tensor) -> None:
+        membership.select(self, Ensemble, positions)
+
+    def _member(self, member: int) -> Any:
+        return membership.member_model(self, member)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -150,6 +283,11 @@ class Ensemble(Conditioning):
         return super()._apply(fn, *args, **kwargs).train(was_training)
 
     @property
+    def _is_botorch(self) -> bool:
+        # A plain model may have attributes named like BoTorch's transforms, and apply them itself.
+        return issubclass(record_of(self).cls, Model)
+
+    @property
     def _supports_cache_root(self) -> bool:
         return layout_of(self).event_rank == 1 and getattr(super(), "_supports_cache_root", True)
 
@@ -165,22 +303,40 @@ class Ensemble(Conditioning):
         batch = self._aug_batch_shape
         return batch[:-1] if layout_of(self).outputs_in_batch else batch
 
-    @property
-    def _raw_inputs(self) -> tuple[Tensor, ...]:
-        inputs = tuple(self.train_inputs or ())
-        return (
-            (self._original_train_inputs, *inputs[1:]) if self._has_transformed_inputs else inputs
-        )
+    def _for_all_members(self, X: Any, place: int = 0) -> Tensor:
+        like = self._raw_inputs[place] if self.train_inputs is not None else None
+        if not isinstance(X, Tensor):
+            X = torch.tensor(np.asarray(X)) if like is None else like.new_tensor(np.asarray(X))
+        if X.dim() == 1:
+            X = X.unsqueeze(0 if like is not None and like.shape[-1] > 1 else -1)
+        return expand_batch(layout_of(self).insert(X), self._input_batch_shape, 2)
+
+    def _noise_for_members(self, noise: Tensor, rows: int) -> Tensor:
+        noise = noise.reshape(-1, 1) if noise.dim() < 2 else noise
+        return layout_of(self).insert(noise.expand(*noise.shape[:-2], rows, -1))
 
     def _set_transformed_inputs(self) -> None:
+        """Transform the rows of the fit as training rows, and added ones as test points."""
         if self._has_transformed_inputs or not self._is_botorch or self.train_inputs is None:
             return
         if hasattr(self, "input_transform"):
             raw, *others = self.train_inputs
+            fitted, *added = raw.split(
+                [self._num_fitted_rows, *(n for n, _ in self._added_rows)], -2
+            )
             with torch.set_grad_enabled(torch.is_grad_enabled() and raw.requires_grad):
-                transformed = self._transform_rows(self.input_transform.preprocess_transform, raw)
-            self.train_inputs = (transformed, *others)
+                rows = self._transform_rows(self.input_transform.preprocess_transform, fitted)
+                for new, (_, is_fantasy) in zip(added, self._added_rows, strict=True):
+                    rows = concatenate(rows, self._transform_added(new, is_fantasy), -2)
+            self.train_inputs = (rows, *others)
             self._original_train_inputs, self._has_transformed_inputs = raw, True
+
+    def _transform_added(self, rows: Tensor, is_fantasy: bool) -> Tensor:
+        transform = self.input_transform
+        if transform.is_one_to_many and not is_fantasy:  # Each row has only one outcome.
+            return self._transform_rows(transform.preprocess_transform, rows)
+        with fantasize_flag(is_fantasy):
+            return self._transform_rows(transform, rows)
 
     def _revert_to_original_inputs(self) -> None:
         if self._has_transformed_inputs:

@@ -6,14 +6,21 @@ from typing import Any
 import torch
 from botorch.sampling.pathwise import SamplePath, draw_matheron_paths
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
+from gpytorch.means import ConstantMean, Mean, ZeroMean
 from gpytorch.models import ExactGP
 from torch import Size, Tensor
 from torch.nn import ModuleList
 
 from gpnuts.ensemble.layout import Layout
+from gpnuts.ensemble.looped import has_batched_likelihood
 from gpnuts.ensemble.members import member_models
 from gpnuts.ensemble.model import Ensemble
 from gpnuts.ensemble.stacking import layout_of
+from gpnuts.models import SaasKernel
+
+# Written for a batch of parameters, and with features that BoTorch can draw.
+_BATCHED = (RBFKernel, MaternKernel, SaasKernel, ScaleKernel, ConstantMean, ZeroMean)
 
 
 class MemberPaths(SamplePath):
@@ -42,7 +49,11 @@ class MemberPaths(SamplePath):
 @DrawMatheronPaths.register(Ensemble)
 def _draw_paths(model: Any, *, sample_shape: Size, **kwargs: Any) -> SamplePath:
     layout = layout_of(model)
-    if not (model._loops_forward or layout.batch or model.train_inputs[0].dim() > 2):
+    is_batched = has_batched_likelihood(model) and all(
+        type(module) in _BATCHED for module in model.modules() if isinstance(module, Kernel | Mean)
+    )
+    is_shared = not layout.batch and model.train_inputs[0].dim() == 2 and model._given_noise is None
+    if is_batched and is_shared:
         return DrawMatheronPaths.dispatch(ExactGP)(model, sample_shape=sample_shape, **kwargs)
     paths = [draw_matheron_paths(m, sample_shape, **kwargs) for m in member_models(model)]
     return MemberPaths(paths, layout)

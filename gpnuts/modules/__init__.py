@@ -1,0 +1,1 @@
+"""Copying, inspecting and running GPyTorch's modules, for the fit and for prediction alike."""

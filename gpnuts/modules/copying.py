@@ -1,6 +1,7 @@
 """Copies and snapshots of models that `copy.deepcopy` and `state_dict` cannot take."""
 
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,12 +14,17 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import _WrappedHook
+
+from gpnuts.errors import GPNutsError
 
 ModuleT = TypeVar("ModuleT", bound=Module)
 
 
 # Steps by which a prior's constructor, or a later `.to()`, passes on a parameter unchanged.
 _COPYING_STEPS = ("AccumulateGrad", "CloneBackward0", "ExpandBackward0", "ToCopyBackward0")
+_TABLES = {dict, OrderedDict, set}
+_IMMUTABLE = {type(None), bool, int, float, str, torch.Size}
 
 
 class Record:
@@ -49,20 +55,32 @@ class Copier:
         """Return the copy of anything that the model holds."""
         kind = type(item)
         if kind in (dict, OrderedDict):
-            return kind((key, self.copy(value)) for key, value in item.items()) if item else kind()
+            return kind(self.copy_values(item))
         if kind in (list, tuple, set):
             return kind(map(self.copy, item))
         if kind is partial:
             return partial(self.copy(item.func), *self.copy(item.args), **self.copy(item.keywords))
         if kind is MethodType and not isinstance(item.__self__, type):
             return MethodType(item.__func__, self.copy_object(item.__self__))
+        if kind is weakref.ref and isinstance(item(), Module):  # from a hook to its module
+            return weakref.ref(self.copy_object(item()))
         if isinstance(item, Tensor):
             if id(item) not in self.copies:
                 self.copies[id(item)] = self.copy_tensor(item)
             return self.copies[id(item)]
-        if isinstance(item, Module | Distribution | Transform | Record):
+        if isinstance(item, Module | Distribution | Transform | Record | _WrappedHook):
             return self.copy_object(item)
         return copy.deepcopy(item, self.copies) if self.is_deep else item
+
+    def copy_values(self, table: dict) -> dict:
+        """Return the copy of a dictionary. Most of a module's values are flags or empty tables."""
+        copies = dict(table)
+        for key, value in table.items():
+            if (kind := type(value)) in _TABLES and not value:
+                copies[key] = kind()
+            elif kind not in _IMMUTABLE:
+                copies[key] = self.copy(value)
+        return copies
 
     def copy_object(self, item: Any) -> Any:
         """Return the copy of an object, attribute by attribute, without a module's caches."""
@@ -72,7 +90,7 @@ class Copier:
             if isinstance(new, Module):
                 clear_cache(new)
             outside, self.inside_prior = self.inside_prior, isinstance(item, Distribution)
-            vars(new).update(self.copy(vars(new)))
+            vars(new).update(self.copy_values(vars(new)))
             self.inside_prior = outside
         return self.copies[id(item)]
 
@@ -83,7 +101,10 @@ class Copier:
             if source is not None and is_unchanged:
                 return self.copy(source)
         new = self.convert(tensor)
-        return Parameter(new, tensor.requires_grad) if isinstance(tensor, Parameter) else new
+        if isinstance(tensor, Parameter):
+            new = type(tensor)(new, tensor.requires_grad)
+            vars(new).update(vars(tensor))
+        return new
 
     def parameter_behind(self, tensor: Tensor) -> tuple[Tensor | None, bool]:
         """Return the model's parameter that `tensor` comes from, and whether it is a mere copy."""
@@ -103,6 +124,36 @@ def private_copy(
 ) -> ModuleT:
     """Return a copy of a model that shares no module or tensor with it. See `Copier`."""
     return Copier(model, convert, memo).copy(model)
+
+
+def host_copy(model: ModuleT) -> tuple[ModuleT, list[Any]]:
+    """Copy a model to float64 on the CPU for a fit, with the tensors that `Module.to` misses.
+
+    Returns:
+        The copy, and every tensor, module and prior in it.
+    """
+    copier = _StrictCopier(model, lambda tensor: in_double(tensor.cpu()))
+    copy = copier.copy(model)
+    pieces = list({id(piece): piece for piece in copier.copies.values()}.values())
+    for piece in pieces:
+        if isinstance(piece, Distribution):
+            piece._validate_args = False
+    return copy, pieces
+
+
+class _StrictCopier(Copier):
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        if self.inside_prior and tensor.grad_fn is not None:
+            source, is_unchanged = self.parameter_behind(tensor)
+            if source is not None and not is_unchanged:
+                paths = (path for path, own in self.model.named_parameters() if own is source)
+                raise GPNutsError(
+                    "A prior was built from a value computed once from "
+                    f"{next(paths, 'a parameter')}, so it cannot follow that parameter. "
+                    "For a fixed prior, detach the value. For a hierarchical one, put the "
+                    "parameter in the closure: lambda m: m.lengthscale / m.scale."
+                )
+        return super().copy_tensor(tensor)
 
 
 def in_double(tensor: Tensor) -> Tensor:

@@ -4,11 +4,48 @@
 FFT operations. Operators without a rule here still go that way.
 """
 
-from functools import reduce, singledispatch
+from collections.abc import Callable
+from functools import partial, reduce, singledispatch
+from typing import Any
 
 import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
 from linear_operator import operators
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def make_kernels_dense(model: nn.Module) -> None:
+    """Densify kernel by kernel: sums and products of lazy results take root decompositions."""
+    for module in model.modules():
+        if isinstance(module, Kernel):
+            module.forward = partial(_dense_forward, module.forward)
+
+
+def _dense_forward(forward: Callable, *inputs: Any, **options: Any) -> Any:
+    result = forward(*inputs, **options)
+    is_lazy = isinstance(result, operators.LinearOperator)
+    return operators.DenseLinearOperator(dense(result)) if is_lazy else result
+
+
+def dense_moments(normal: MultivariateNormal) -> list[Tensor]:
+    """Return the mean as a vector and the covariance as a matrix, with a point's tasks adjacent."""
+    covariance = dense(normal.lazy_covariance_matrix)
+    if not is_interleaved(normal):
+        n, tasks = normal.event_shape
+        by_task = covariance.unflatten(-1, (tasks, n)).mT.flatten(-2)
+        covariance = by_task.unflatten(-2, (tasks, n)).transpose(-3, -2).flatten(-3, -2)
+    return [normal.mean.flatten(-len(normal.event_shape)), covariance]
+
+
+def with_given_noise(latent: Tensor, noisy: Tensor, given: Tensor) -> Tensor:
+    """Return a noisy covariance with the `given` variances `[..., n]` where they are not NaN."""
+    return (latent + given.nan_to_num().diag_embed()).where((~given.isnan()).diag_embed(), noisy)
+
+
+def is_interleaved(normal: MultivariateNormal) -> bool:
+    """Return whether the covariance is ordered like the flattened mean."""
+    return getattr(normal, "_interleaved", True)
 
 
 @singledispatch
@@ -43,7 +80,7 @@ def _(operator: operators.InterpolatedLinearOperator) -> Tensor:
 
 @dense.register
 def _(operator: operators.ToeplitzLinearOperator) -> Tensor:
-    index = torch.arange(operator.shape[-1])
+    index = torch.arange(operator.shape[-1], device=operator.device)
     return operator.column[..., (index[:, None] - index).abs()]
 
 
@@ -75,7 +112,7 @@ def _kronecker(left: Tensor, right: Tensor) -> Tensor:
 
 def _weights(indices: Tensor, values: Tensor, size: int) -> Tensor:
     """The matrix `[..., n, size]` with `values` `[..., n, k]` in the columns `indices`."""
-    columns = torch.arange(size)
+    columns = torch.arange(size, device=indices.device)
     pairs = zip(indices.split(1, -1), values.split(1, -1), strict=True)
     return reduce(torch.add, ((index == columns) * value for index, value in pairs))
 
@@ -83,5 +120,5 @@ def _weights(indices: Tensor, values: Tensor, size: int) -> Tensor:
 def _blocks(operator: operators.BlockLinearOperator) -> Tensor:
     """Entry `[..., block, row, other block, column]` is zero unless the blocks are the same."""
     blocks = dense(operator.base_linear_op)
-    same = torch.eye(blocks.shape[-3], dtype=blocks.dtype)
+    same = torch.eye(blocks.shape[-3], dtype=blocks.dtype, device=blocks.device)
     return blocks[..., :, :, None, :] * same[:, None, :, None]

@@ -13,8 +13,13 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from gpnuts.adapters.coordinates import Bounds
+from gpnuts.adapters.parameters import find_parameters
+from gpnuts.adapters.priors.assignment import assign_priors
+from gpnuts.adapters.priors.monotone import Link
+from gpnuts.adapters.priors.terms import PriorTerm
 from gpnuts.errors import GPNutsError
-from gpnuts.world import RVIdentifier, random_variable
+from gpnuts.modules.copying import host_copy
+from gpnuts.world import RVIdentifier, random_variable, without_validation
 
 MAX_REDRAWS = 1000
 
@@ -37,11 +42,17 @@ def make_prior_random_variables(module: gpytorch.Module) -> dict[str, RVIdentifi
         shape of its hyperparameter. Paths to one shared module give one variable.
     """
     variables: dict[tuple[nn.Module, str], RVIdentifier] = {}
-    name_to_rv = {}
+    name_to_rv, (analysed, _) = {}, host_copy(module)
+    with torch.enable_grad(), without_validation:
+        assignment, _ = assign_priors(analysed, find_parameters(analysed.requires_grad_()), {})
+    links = {link.term.name: link for link in assignment.links}
+    terms = {term.name: term for term in (*assignment.factors, *(x.term for x in links.values()))}
     for site in _sites(module):
         key = site.module, site.name.rpartition(".")[2]
         if key not in variables:
-            variables[key] = _declare(site.name, _TruncatedPrior(site))
+            variables[key] = _declare(
+                site.name, _TruncatedPrior(site, terms[site.name], links.get(site.name))
+            )
         name_to_rv[site.name] = variables[key]
     return name_to_rv
 
@@ -135,7 +146,7 @@ class _TruncatedPrior(Distribution):
 
     arg_constraints: dict[str, Any] = {}
 
-    def __init__(self, site: _Site) -> None:
+    def __init__(self, site: _Site, term: PriorTerm, link: Link | None) -> None:
         if site.write is None or getattr(site.prior, "_transform", None) is not None:
             raise GPNutsError(
                 f"{site.name} has a transform or no setting closure, so a draw from it does not "
@@ -144,14 +155,10 @@ class _TruncatedPrior(Distribution):
             )
         value = site.read(site.module).detach()
         lower, upper = torch.full_like(value, -math.inf), torch.full_like(value, math.inf)
-        support = getattr(site.prior.support, "base_constraint", site.prior.support)
-        for limits in support, _constraint(site):
-            lower = lower.clamp(
-                min=torch.as_tensor(getattr(limits, "lower_bound", lower)).to(value)
-            )
-            upper = upper.clamp(
-                max=torch.as_tensor(getattr(limits, "upper_bound", upper)).to(value)
-            )
+        for limits in term.support(), link.reach() if link and not link.parents else None:
+            if limits is not None:
+                low, high = (torch.as_tensor(limit).detach().to(value) for limit in limits)
+                lower, upper = lower.fmax(low), upper.fmin(high)
         if not (lower < upper).all():
             raise GPNutsError(
                 f"The support of {site.name} lies outside its parameter's constraint. Widen the "
@@ -200,18 +207,6 @@ def _sites_named(model: nn.Module, names: Mapping[str, Any]) -> list[_Site]:
     if unknown := [name for name in names if name not in sites]:
         raise GPNutsError(f"The model has no prior {unknown[0]!r}. Its priors are {list(sites)}.")
     return [site for name, site in sites.items() if name in names]
-
-
-def _constraint(site: _Site) -> Any:
-    """The constraint on the attribute that the prior is on, if it is on one."""
-    for raw_name, raw in site.module.named_parameters(recurse=False):
-        constraint = site.module.constraint_for_parameter_name(raw_name)
-        # Parameters often start out equal, so the closure is tried with this one moved.
-        moved = copy.deepcopy(site.module)
-        moved.get_parameter(raw_name).data.add_(0.5)
-        if constraint and torch.equal(site.read(moved), constraint.transform(raw + 0.5)):
-            return constraint
-    return None
 
 
 def _load_draws(site: _Site, draws: Tensor, shape: tuple[int, ...]) -> None:

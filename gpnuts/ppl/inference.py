@@ -1,20 +1,19 @@
 """Bean Machine's `GlobalNoUTurnSampler`, as a door to `gpnuts.sampling`."""
 
-import contextlib
 import enum
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from gpnuts.adapters.results import diagnostics
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.ppl.problem import Program
 from gpnuts.ppl.samples import MonteCarloSamples
-from gpnuts.sampling import Options, sample
+from gpnuts.runtime.randomness import OwnGenerator
+from gpnuts.sampling import Options, diagnostics, sample
 from gpnuts.world import RVIdentifier, init_to_uniform
 from gpnuts.world.initialization import InitializeFn
 from gpnuts.world.world import Values
@@ -75,6 +74,8 @@ class GlobalNoUTurnSampler:
             adapt_mass_matrix=adapt_mass_matrix,
             full_mass_matrix=full_mass_matrix,
             backend="inductor" if experimental_inductor_compile else backend,
+            reports_every_divergence=True,
+            warmup_keyword="num_adaptive_samples",
         )
 
     def infer(
@@ -109,7 +110,7 @@ class GlobalNoUTurnSampler:
             run_in_parallel: Has no effect: compiled chains always run in parallel.
             mp_context: Has no effect; for processes, pass an `executor`.
             verbose: `VerboseLevel.OFF` hides the progress bar.
-            seed: `None` leaves the result to torch's generator.
+            seed: `None` takes one from torch's generator.
             executor: Runs the chains.
         """
         if not isinstance(queries, Iterable) or not isinstance(observations, Mapping):
@@ -130,14 +131,15 @@ class GlobalNoUTurnSampler:
         )  # validates the numbers as the user gave them
         if num_adaptive_samples is None:
             num_adaptive_samples = min(max(num_samples // 2, MIN_WARMUP), MAX_WARMUP)
-        options = replace(
-            options, num_samples=num_samples * num_chains, warmup_steps=num_adaptive_samples
+        seed = int(torch.randint(2**62, ()) if seed is None else seed)
+        total = num_samples * num_chains
+        options = replace(options, num_samples=total, warmup_steps=num_adaptive_samples, seed=seed)
+        num_starts, generator = max(NUM_STARTS, num_chains), OwnGenerator(seed)
+        program = Program(
+            queries, observations, initialize_fn, max_init_retries, num_starts, generator
         )
-        with _seeded(seed):
-            num_starts = max(NUM_STARTS, num_chains)
-            program = Program(queries, observations, initialize_fn, max_init_retries, num_starts)
-            (result,) = sample([program.problem()], options)
-            draws = program.draws(result.reports)
+        (result,) = sample([program.problem()], options)
+        draws = program.draws(result.reports)
         return MonteCarloSamples(
             draws,
             program.log_likelihoods(result.reports),
@@ -153,12 +155,3 @@ def seed(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int | None) -> Iterator[None]:
-    """Give the block a generator of its own, if there is a seed."""
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(int(seed) % 2**64)
-        yield

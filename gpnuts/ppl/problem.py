@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
-from gpnuts.ppl.numerics import exact_numerics
+from gpnuts.modules.numerics import exact_numerics
 from gpnuts.ppl.samples import labels
+from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.sampling import Problem
 from gpnuts.world import FlatPotential, RVIdentifier, World
 from gpnuts.world.initialization import InitializeFn
@@ -32,10 +33,11 @@ class Program:
         initialize_fn: InitializeFn,
         max_retries: int,
         num_starts: int,
+        generator: OwnGenerator,
     ) -> None:
-        queries = list(queries)
+        queries, self._generator = list(queries), generator
         self.observations = World(observations).observations
-        with exact_numerics() as mode:
+        with exact_numerics() as mode, generator:
             worlds = [
                 World.initialize_world(queries, self.observations, initialize_fn, max_retries)
                 for _ in range(num_starts)
@@ -45,8 +47,8 @@ class Program:
             for other in worlds[1:]:
                 first.check(other)
             self._dtypes = {query: _tensor(query, world[query]).dtype for query in queries}
-            self._random = [query for query in self._dtypes if _is_random(query, world)]
-            self._potential = _fixed_potential(world, self._random)
+            self._random = [query for query in self._dtypes if _is_random(query, world, generator)]
+            self._potential = _fixed_potential(world, self._random, generator)
             starts = torch.stack([self._potential.flatten(other) for other in worlds])
         self._starts, self._device = starts.numpy(), mode.device
         fixed = [query for query in self._dtypes if query not in self._random]
@@ -94,7 +96,7 @@ class Program:
         shape = next(iter(latents.values())).shape[:2]
         rows = []
         for index in np.ndindex(*shape):
-            with exact_numerics(), torch.no_grad():
+            with exact_numerics(), self._generator, torch.no_grad():
                 at_draw = {node: value[index] for node, value in latents.items()}
                 world = World(self.observations, values=at_draw)
                 rows.append([world.call(query) for query in self._random])
@@ -110,26 +112,28 @@ def _tensor(query: RVIdentifier, value: object) -> Tensor:
     return value
 
 
-def _is_random(query: RVIdentifier, world: World) -> bool:
-    """Whether the query's own function, given the variables, draws from torch's generator."""
+def _is_random(query: RVIdentifier, world: World, generator: OwnGenerator) -> bool:
+    """Whether the query's own function, given the variables, draws random numbers."""
     if not query.is_functional:
         return False
-    before = torch.get_rng_state()
+    before = generator.draws
     world.roots.pop(query)
     world.call(query)
-    return not torch.equal(before, torch.get_rng_state())
+    return generator.draws > before
 
 
-def _fixed_potential(world: World, random_queries: list[RVIdentifier]) -> FlatPotential:
+def _fixed_potential(
+    world: World, random_queries: list[RVIdentifier], generator: OwnGenerator
+) -> FlatPotential:
     """The world's potential, which makes the variables of random queries but does not run them."""
     if not world.latent_nodes:
         raise GPNutsError("The model has no latent variable, so there is nothing to sample.")
-    before = torch.get_rng_state()
+    before = generator.draws
     fixed = World(world.observations, values=world)
     fixed.populate(node for node in world.roots if node not in random_queries)
     if random_queries:
         fixed.populate(node for node in world if node not in fixed)
-    if not torch.equal(before, torch.get_rng_state()):
+    if generator.draws > before:
         raise GPNutsError(
             "The function of a random variable draws random numbers, so the model has no fixed "
             "density. Draw them once outside it, or declare them with @random_variable."

@@ -4,106 +4,133 @@ GPyTorch's own prediction repeats the training inputs and factors for every t-ba
 whole test covariance, and fails on a fantasy batch of size one.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from copy import copy
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultivariateNormal
-from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import LinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from gpnuts.ensemble.layout import concatenate, expand_batch
-from gpnuts.ensemble.looped import stack_each_member
-from gpnuts.ensemble.normals import (
-    dense_moments,
-    flat_normal,
-    interleaved_covariance,
-    normal,
-)
-from gpnuts.ensemble.single import member_model
-from gpnuts.ensemble.stacking import layout_of
-from gpnuts.modules.copying import as_double
+from gpnuts.modules.dense import dense_moments
+from gpnuts.modules.shapes import concatenate, expand_batch
 from gpnuts.predict.deferred import deferred_covariance
+from gpnuts.predict.mapping import Call, Members
 
-# Test points are taken at most this many at a time, and the covariance of more is deferred. With
-# more training rows than this, kernels are evaluated for one member at a time.
+# Test points are taken at most this many at a time, and the covariance of more is deferred.
 CHUNK = 512
-# Up to this many test points, their joint covariance costs less than another call of `forward`.
-FEW = 32
+# One call of a model's own code takes about as long as arithmetic on this many elements.
+_CALL_ELEMENTS = 100_000
+
+
+def prior_moments(model: Any, *arguments: Any) -> list[Tensor]:
+    """Return one member's prior mean and covariance. The inputs are followed by the keywords."""
+    *inputs, keywords = arguments
+    return dense_moments(model.forward(*inputs, **dict(keywords)))
+
+
+def prior_blocks(model: Any, *arguments: Any) -> list[Tensor]:
+    """Return one member's prior mean and covariance at test points, and that with its data.
+
+    The arguments are the training inputs, as many test inputs, and the keywords. The model sees
+    all points as one set, as the fit did, so that they share one origin for their distances.
+    """
+    *inputs, keywords = arguments
+    train, test = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
+    joint = [concatenate(*pair, -2) for pair in zip(train, test, strict=True)]
+    mean, covariance = prior_moments(model, *joint, keywords)
+    size = mean.shape[-1] // joint[0].shape[-2] * train[0].shape[-2]
+    return [mean[..., size:], covariance[..., size:, size:], covariance[..., size:, :size]]
+
+
+def prior(members: Members, inputs: Sequence[Tensor], keywords: dict[str, Any]) -> list[Tensor]:
+    """Return `prior_moments` for all members, at `... x member x *batch x n x d` inputs."""
+    call = Call(prior_moments, inputs, [2] * len(inputs), [1, 2], (tuple(keywords.items()),))
+    return members.loop(call) if keywords else members.map(call)
 
 
 class Predictor:
     """The members of an ensemble, conditioned on its data.
 
+    Tensors are float64, with the dimensions `... x member x *batch` before those named here.
+
     Args:
-        model: A float64 copy of the ensemble in eval mode, which nothing else changes.
-        kwargs: Passed on to the model's `forward`.
+        members: In eval mode.
+        train: The transformed training inputs, each `n x d`; none if there are no data.
+        targets: `N`, which is `n` times the number of tasks. NaN marks a missing one.
+        with_noise: Takes the prior mean and covariance of the targets, and adds their noise.
+        keywords: Passed on to the model's `forward`.
     """
 
-    def __init__(self, model: Any, kwargs: dict[str, Any]) -> None:
-        self.model, self.kwargs, self.layout = model, kwargs, layout_of(model)
-        rows = model._num_rows if model.train_targets is not None else 0
-        loops = model._loops_forward or rows > CHUNK
-        self.members = [member_model(model, s) for s in range(self.layout.size)] if loops else []
-        self.train: list[Tensor] = list(model.train_inputs) if rows else []
-        self.weights: list[Tensor] = []  # `... x 1 x n`, if there are data
-        self.rank = 1 + len(self.layout.batch)  # of the factor's batch
-        if rows:
-            self._factorise()
-
-    def __call__(self, inputs: Sequence[Tensor]) -> MultivariateNormal:
-        """Return the posterior at `... x q x d` inputs, in their dtype."""
-        dtype = next((x.dtype for x in inputs if x.is_floating_point()), torch.get_default_dtype())
-        test = [as_double(x) for x in inputs]
-        rows = test[0].shape[-2]
-        if rows <= CHUNK:
-            mean, covariance = (moment.to(dtype) for moment in self._moments(test))
-        else:
-            means, variances = [], []
-            for chunk in zip(*(x.split(CHUNK // 4, dim=-2) for x in test), strict=True):
-                mean, covariance = self._moments(chunk)
-                means.append(mean)
-                variances.append(covariance.diagonal(dim1=-2, dim2=-1).clone())
-            mean, variance = torch.cat(means, dim=-1).to(dtype), torch.cat(variances, dim=-1)
-            covariance = deferred_covariance(variance.to(dtype), lambda: self._moments(test)[1])
-        return flat_normal(mean, covariance, rows, self.layout)
-
-    def _factorise(self) -> None:
-        count = len(self.train)
-
-        def factorise(model: Any, *inputs: Tensor) -> list[Tensor]:
-            prior = model.forward(*inputs[:count], **self.kwargs)
-            mean, latent = dense_moments(prior)
-            rows = [expand_batch(x, prior.batch_shape, 2) for x in inputs[:count]]
-            noisy = model.likelihood(normal(prior.mean, latent, self.layout), *rows)
-            covariances = [noisy.lazy_covariance_matrix.to_dense()]
-            for given in inputs[count:]:
-                replaced = torch.eye(latent.shape[-1]).to(latent).bool() & ~given.isnan()
-                covariances.append(torch.where(replaced, latent + given, covariances[0]))
-            return [mean, *map(psd_safe_cholesky, covariances)]
-
-        # As in GPyTorch, noise given for new rows of a model that infers its noise shapes the
-        # covariance alone. Entropy search relies on it.
-        given = [] if self.model._given_noise is None else [self.model._given_noise.unsqueeze(-1)]
-        mean, *roots = self._evaluate(factorise, [*self.train, *given], [1, 2, *[2] * len(given)])
-        self.root, self.rank = roots[-1], roots[-1].dim() - 2
-        residual = self.model.train_targets.flatten(-self.layout.event_rank) - mean
+    def __init__(
+        self,
+        members: Members,
+        train: Sequence[Tensor],
+        targets: Tensor,
+        with_noise: Callable[[Tensor, Tensor], Tensor],
+        keywords: dict[str, Any],
+    ) -> None:
+        self.members, self.train, self.keywords = members, list(train), keywords
+        self.rank = 1 + len(members.batch)  # of the factor's batch
+        self.weights: list[Tensor] = []  # `1 x N`, if there are data
+        self.is_observed: Tensor | None = None
+        if not train:
+            return
+        mean, latent = prior(members, train, keywords)
+        covariance, residual = with_noise(mean, latent), targets - mean
+        if (is_missing := targets.isnan()).any():
+            # A missing target becomes independent of all else, so it moves no prediction.
+            self.is_observed = seen = ~is_missing.unsqueeze(-2)
+            identity = torch.eye(targets.shape[-1], dtype=mean.dtype, device=mean.device)
+            covariance = covariance.where(seen & seen.mT, identity)
+            residual = residual.masked_fill(is_missing, 0.0)
+        self.root = psd_safe_cholesky(covariance)
+        self.rank = self.root.dim() - 2
         columns, unfold = self._fold(residual.unsqueeze(-2))
-        self.weights = [unfold(torch.cholesky_solve(columns.mT, roots[0]).mT)]
+        self.weights = [unfold(torch.cholesky_solve(columns.mT, self.root).mT)]
+
+    def __call__(self, test: Sequence[Tensor]) -> tuple[Tensor, Tensor | LinearOperator]:
+        """Return the posterior mean and covariance at `q x d` inputs, in their dtype."""
+        dtype = next((x.dtype for x in test if x.is_floating_point()), torch.get_default_dtype())
+        if test[0].shape[-2] <= CHUNK:
+            mean, covariance = self._moments(test)
+            return mean.to(dtype), covariance.to(dtype)
+        widest = self._widest(test)
+        one_by_one = [expand_batch(x, widest, 2).unsqueeze(-2).movedim(-3, 0) for x in test]
+        mean, covariance = self._moments(one_by_one)
+        variance = covariance.diagonal(dim1=-2, dim2=-1)
+        mean, variance = (x.movedim(0, -2).flatten(-2).to(dtype) for x in (mean, variance))
+        return mean, deferred_covariance(variance, lambda: self._moments(test)[1])
+
+    def only(self, member: int) -> "Predictor":
+        """Return the predictor of one member, with a member dimension of size 1."""
+        dim, one = -3 - len(self.members.batch), copy(self)
+
+        def narrow(x: Tensor) -> Tensor:
+            return x.narrow(dim, member, 1) if x.dim() >= -dim and x.shape[dim] > 1 else x
+
+        one.members = self.members.only(member)
+        one.train, one.weights = [*map(narrow, self.train)], [*map(narrow, self.weights)]
+        one.is_observed = self.is_observed if self.is_observed is None else narrow(self.is_observed)
+        if self.train:
+            one.root = narrow(self.root)
+        return one
+
+    def _widest(self, test: Sequence[Tensor]) -> torch.Size:
+        """Return the batch shape of the posterior."""
+        widest = expand_batch(test[0], (self.members.size, *self.members.batch), 2)
+        for tensor in (*test[1:], *self.weights):
+            widest = expand_batch(widest, tensor.shape[:-2], 2)
+        return widest.shape[:-2]
 
     def _moments(self, test: Sequence[Tensor]) -> list[Tensor]:
         """Return the mean and the dense covariance, taking the t-batches a few at a time."""
-        tensors, widest = [*test, *self.weights], self.layout.expand(test[0], 2)
-        for tensor in tensors[1:]:
-            widest = expand_batch(widest, tensor.shape[:-2], 2)
-        batch = widest.shape[:-2]
-        tensors, leading = [expand_batch(x, batch, 2) for x in tensors], batch[: -self.rank]
-        if not leading:
-            return self._condition(tensors)
-        step = max(1, (CHUNK // 4 if self.members else CHUNK) // max(1, test[0].shape[-2]))
-        if len(leading) == 1 and leading[0] <= step:
+        batch = self._widest(test)
+        tensors = [expand_batch(x, batch, 2) for x in (*test, *self.weights)]
+        leading, step = batch[: -self.rank], max(1, CHUNK // max(1, test[0].shape[-2]))
+        if not leading or (len(leading) == 1 and leading[0] <= step):
             return self._condition(tensors)
         splits = [x.flatten(end_dim=len(leading) - 1).split(step) for x in tensors]
         moments = [self._condition(chunk) for chunk in zip(*splits, strict=True)]
@@ -111,38 +138,38 @@ class Predictor:
 
     def _condition(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the moments at test inputs, which the weights follow if there are data."""
-        test = tensors[: len(tensors) - len(self.weights)]
-        joint, (unfold, *_) = zip(*map(self._fold, test), strict=True)
-        is_batched, count, size = test[0].dim() > joint[0].dim(), len(joint), 0
-        if self.train:
-            pairs = zip(self.train, joint, strict=True)
-            joint, size = tuple(concatenate(*pair, -2) for pair in pairs), self.root.shape[-1]
-
-        def blocks(model: Any, *inputs: Tensor) -> list[Tensor]:
-            prior = partial(model.forward, **self.kwargs)
-            needs_grad = any(x.requires_grad for x in self.train)
-            return prior_blocks(prior, inputs[:count], inputs[count:], size, needs_grad)
-
-        # The t-batches' covariances are blocks of the joint one. A second call avoids the rest of
-        # it, but code that goes wrong with batched parameters may do so with t-batches too.
-        is_wasteful = is_batched and len(test[0]) > 1 and len(test[0]) * test[0].shape[-2] > FEW
-        batches = test if is_wasteful and not self.members else []
-        mean, covariance, cross = self._evaluate(blocks, [*joint, *batches], [1, 2, 2])
-        if is_batched and not batches:
-            mean = unfold(mean.unsqueeze(-1)).squeeze(-1)
-            covariance = unfold(covariance).unflatten(-1, (len(mean), mean.shape[-1]))
-            covariance = covariance.diagonal(dim1=0, dim2=-2).movedim(-1, 0)
         if not self.train:
-            return [mean, covariance]
-        whitened = unfold(torch.linalg.solve_triangular(self.root, cross.mT, upper=False).mT)
-        return [mean + (unfold(cross) * tensors[-1]).sum(-1), covariance - whitened @ whitened.mT]
+            return prior(self.members, tensors, self.keywords)
+        *test, weights = tensors
+        mean, covariance, cross = self._prior_blocks(test)
+        cross = cross if self.is_observed is None else cross * self.is_observed
+        rows, unfold = self._fold(cross)
+        whitened = unfold(torch.linalg.solve_triangular(self.root, rows.mT, upper=False).mT)
+        if whitened.shape[-2] == 1:  # A matrix product would first copy both sides.
+            explained = whitened.square().sum(-1, keepdim=True)
+        else:
+            explained = whitened @ whitened.mT
+        return [mean + (cross * weights).sum(-1), covariance - explained]
 
-    def _evaluate(
-        self, function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], trailing: list[int]
-    ) -> list[Tensor]:
-        if self.members:
-            return stack_each_member(self.members, function, inputs, trailing, self.layout)
-        return function(self.model, *inputs)
+    def _prior_blocks(self, test: Sequence[Tensor]) -> list[Tensor]:
+        def call(test: Sequence[Tensor]) -> Call:
+            inputs, options = [*self.train, *test], (tuple(self.keywords.items()),)
+            return Call(prior_blocks, inputs, [2] * len(inputs), [1, 2, 2], options)
+
+        # The model's own code takes all t-batches as one set of points. That is quicker than a
+        # recording which has to compute the training rows again for each t-batch.
+        count, rows = test[0].shape[: -2 - self.rank].numel(), self.root.shape[-1]
+        own_cost = _CALL_ELEMENTS + (rows + count * test[0].shape[-2]) ** 2
+        limit = own_cost * math.prod(self.members.batch) / count if count > 1 else math.inf
+        if not self.keywords and (blocks := self.members.replay(call(test), limit)):
+            return blocks
+        folded, (unfold, *_) = zip(*map(self._fold, test), strict=True)
+        mean, covariance, cross = self.members.loop(call(folded))
+        if folded[0].dim() == test[0].dim():
+            return [mean, covariance, cross]
+        mean = unfold(mean.unsqueeze(-1)).squeeze(-1)
+        covariance = unfold(covariance).unflatten(-1, (len(mean), mean.shape[-1]))
+        return [mean, covariance.diagonal(dim1=0, dim2=-2).movedim(-1, 0), unfold(cross)]
 
     def _fold(self, tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Move the batch dimensions that the factor lacks into the rows; return the inverse too."""
@@ -155,32 +182,3 @@ class Predictor:
             return result.unflatten(-2, sizes).movedim(-3, 0).unflatten(0, leading)
 
         return tensor.flatten(end_dim=len(leading) - 1).movedim(0, -3).flatten(-3, -2), unfold
-
-
-def prior_blocks(
-    prior: Callable[..., MultivariateNormal],
-    joint: Sequence[Tensor],
-    test: Sequence[Tensor],
-    size: int,
-    data_needs_grad: bool = False,
-) -> list[Tensor]:
-    """Return the prior mean and covariance of test points and their covariance with the data.
-
-    Args:
-        prior: The `forward` of an ensemble or of one of its members.
-        joint: The training inputs, followed by all test points.
-        test: The test points in t-batches, or nothing to take them as they are in `joint`.
-        size: The number of training values.
-        data_needs_grad: Whether gradients must reach the training inputs, as for fantasies.
-    """
-    distribution = prior(*joint)
-    covariance, event_rank = interleaved_covariance(distribution), len(distribution.event_shape)
-    if event_rank == 2 or size == 0:  # some multi-output kernels fail on blocks that are not square
-        covariance = covariance.to_dense()
-    cross = covariance[..., size:, :size]
-    if isinstance(cross, LazyEvaluatedKernelTensor) and not data_needs_grad:
-        cross.x2 = cross.x2.detach()  # being joined to the test points gave it a gradient
-    if test:
-        return [*dense_moments(prior(*test)), cross.to_dense()]
-    mean = distribution.mean.flatten(-event_rank)
-    return [mean[..., size:], covariance[..., size:, size:].to_dense(), cross.to_dense()]

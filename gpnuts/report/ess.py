@@ -1,11 +1,22 @@
 """ESS and R-hat, for the stopping rule and for the summary."""
 
 import numpy as np
-from arviz_stats.base import array_stats
+from arviz_stats.base.array import BaseArray
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
 ROUNDING = 1e-12  # A quantity with less relative spread is a constant.
+
+
+class _Stats(BaseArray):
+    def autocov(self, ary: np.ndarray, axis: int = -1) -> np.ndarray:
+        """ArviZ's own method turns off the warnings of all threads, and a race leaves them off."""
+        length = ary.shape[axis]
+        power = abs(np.fft.rfft(ary - ary.mean(axis, keepdims=True), 2 * length, axis)) ** 2
+        return np.fft.irfft(power, axis=axis).take(np.arange(length), axis) / length
+
+
+_STATS = _Stats()
 
 
 def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,8 +37,8 @@ def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             )
             bulk = normal_scores(halves)
             tails = normal_scores(abs(halves - np.median(halves, axis=(1, 2), keepdims=True)))
-            ess[varies] = array_stats.ess(bulk, method="identity")
-            rhat[varies] = np.fmax(*array_stats.rhat(np.stack([bulk, tails]), method="identity"))
+            ess[varies] = _STATS.ess(bulk, method="identity")
+            rhat[varies] = np.fmax(*_STATS.rhat(np.stack([bulk, tails]), method="identity"))
     return ess, rhat
 
 

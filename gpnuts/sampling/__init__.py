@@ -1,6 +1,7 @@
 """The one engine behind `fit_fully_bayesian` and `gpnuts.ppl`: densities in, checked draws out."""
 
-from gpnuts.sampling.engine import sample
+from gpnuts.sampling.convergence import diagnostics
+from gpnuts.sampling.engine import finite_start, sample
 from gpnuts.sampling.types import Options, Problem, Result
 
-__all__ = ["Options", "Problem", "Result", "sample"]
+__all__ = ["Options", "Problem", "Result", "diagnostics", "finite_start", "sample"]

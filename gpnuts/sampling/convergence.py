@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpnuts.hyperposterior import Diagnostics
 from gpnuts.report.ess import ess_and_rhat, normal_scores
 from gpnuts.sampling.types import Options, Result
 
@@ -36,6 +37,23 @@ def diagnose(quantities: Quantities) -> tuple[Quantities, Quantities]:
         ess[name] = all_ess[span].reshape(draws.shape[2:])
         rhat[name] = all_rhat[span].reshape(draws.shape[2:])
     return ess, rhat
+
+
+def diagnostics(results: Sequence[Result]) -> Diagnostics:
+    """The totals, and the worst values, over all problems of a model."""
+    ess, rhat = (
+        np.concatenate([np.ravel(value) for table in tables for value in table.values()])
+        for tables in ([result.ess for result in results], [result.rhat for result in results])
+    )
+    backends = {result.backend for result in results}
+    return Diagnostics(
+        backend="eager" if "eager" in backends else results[0].backend,
+        num_gradients=sum(result.num_gradients for result in results),
+        num_warmup_gradients=sum(result.num_warmup_gradients for result in results),
+        num_divergences=sum(result.num_divergences for result in results),
+        min_ess=float(ess.min()),
+        max_rhat=float(rhat.max()),
+    )
 
 
 def first_look(quantities: Quantities) -> tuple[np.ndarray, np.ndarray]:
@@ -73,7 +91,7 @@ def complaint(results: Sequence[Result], quantities: Sequence[Quantities], optio
         sentences.append(
             f"The chains have not converged after {total} draws: {listing(shown)}; each should "
             f"have an ESS of at least {MIN_ESS} and an R-hat of at most {MAX_RHAT}. "
-            "Try a larger num_samples or warmup_steps."
+            f"Try a larger num_samples or {options.warmup_keyword}."
         )
         if any(rhat > MAX_RHAT for _, rhat, _ in missed):
             sentences.append(
@@ -85,7 +103,7 @@ def complaint(results: Sequence[Result], quantities: Sequence[Quantities], optio
             sentences.append("Most trajectories reached max_tree_depth, so raise that too.")
     counts = [result.num_divergences for result in results]
     worst = int(np.argmax(counts))
-    if diverges(results[worst].stats):
+    if diverges(results[worst].stats) or (options.reports_every_divergence and counts[worst]):
         names = most_related(quantities[worst], results[worst].stats["diverging"])
         sentences.append(
             f"{counts[worst]} of {total} transitions diverged, so the draws may be biased. "

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import psutil
 import torch
 
-from gpnuts.compiler import Potential, TraceInvalid, compile_density
+from gpnuts.compiler import Density, Potential, TraceInvalid, compile_density
 from gpnuts.errors import GPNutsError, warn
+from gpnuts.runtime.limits import free_memory
 from gpnuts.sampling import convergence
 from gpnuts.sampling.draws import Chains
 from gpnuts.sampling.schedule import NO_FINITE_START
@@ -65,7 +65,7 @@ class Fit:
         on_fallback: Callable[[str], None],
     ) -> None:
         self._problem, self._options, self._seed = problem, options, seed
-        self._start, self._on_fallback = finite_start(problem), on_fallback
+        self._start, self._on_fallback = finite_start(problem.density, problem.starts), on_fallback
         self.chains = self._new_chains(options.backend)
 
     def extend(self, length: int, verify: bool = False) -> Job:
@@ -110,17 +110,17 @@ class Fit:
         return Chains(problem, potential, self._options, self._seed)
 
 
-def finite_start(problem: Problem) -> np.ndarray:
+def finite_start(density: Density, starts: np.ndarray) -> np.ndarray:
     """Return the first candidate at which plain torch finds a finite density."""
-    for start in problem.starts:
+    for start in starts:
         try:
             with torch.no_grad():
-                value, _ = problem.density(torch.tensor(start))
+                value, _ = density(torch.tensor(start))
         except torch.linalg.LinAlgError:
             continue
         if np.isfinite(start).all() and math.isfinite(value):
             return start
-    raise GPNutsError(NO_FINITE_START.format(len(problem.starts)))
+    raise GPNutsError(NO_FINITE_START.format(len(starts)))
 
 
 def require_memory(potentials: Sequence[Potential], options: Options, length: int) -> None:
@@ -129,7 +129,7 @@ def require_memory(potentials: Sequence[Potential], options: Options, length: in
     workspaces = running * max(potential.bytes_per_chain for potential in potentials)
     # Positions are held a few times over: by the chains, stacked, and as reports.
     draws = 4 * 8 * options.num_chains * length * sum(potential.dim for potential in potentials)
-    free = psutil.virtual_memory().available
+    free = free_memory()
     if workspaces + draws > free:
         raise GPNutsError(
             f"Sampling needs {workspaces / 1e9:.3g} GB of memory to run {running} chain(s) at once "

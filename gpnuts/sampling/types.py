@@ -24,6 +24,8 @@ class Options:
         adapt_step_size: Whether warm-up tunes the step size.
         adapt_mass_matrix: Whether warm-up tunes the metric.
         full_mass_matrix: Whether the metric keeps every correlation, not only the strong ones.
+        reports_every_divergence: Whether even a stray one gives a warning.
+        warmup_keyword: What the caller's users know `warmup_steps` as.
     """
 
     num_samples: int | None = None
@@ -39,6 +41,8 @@ class Options:
     adapt_step_size: bool = True
     adapt_mass_matrix: bool = True
     full_mass_matrix: bool = False
+    reports_every_divergence: bool = False
+    warmup_keyword: str = "warmup_steps"
 
     def __post_init__(self) -> None:
         for name, least in ("num_samples", 1), ("warmup_steps", 0), ("seed", 0):
@@ -70,7 +74,8 @@ class Options:
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
-            raise GPNutsError(f"{name} must be {expected}, but it is {getattr(self, name)!r}.")
+            keyword = self.warmup_keyword if name == "warmup_steps" else name
+            raise GPNutsError(f"{keyword} must be {expected}, but it is {getattr(self, name)!r}.")
 
 
 @dataclass

@@ -3,16 +3,16 @@
 import copy
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import NamedTuple
 
-import psutil
-from threadpoolctl import ThreadpoolController
 from tqdm.auto import tqdm
 
 from gpnuts.compiler import Potential
+from gpnuts.runtime.limits import count_cores
+from gpnuts.runtime.threads import blas_threads
 from gpnuts.sampling.nuts.chain import Chain, Draws, Monitor, Runner
 from gpnuts.sampling.nuts.kernel import compiled_run
 from gpnuts.sampling.types import Options
@@ -47,50 +47,11 @@ Job = Generator[Stage, Outcome, None]
 """Yields stages, and gets back the moved chains with their draws, or the error of one of them."""
 
 
-def count_cores() -> int:
-    """Return the number of cores that this process may use."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-
-
 def chains_at_once(potentials: Sequence[Potential], options: Options) -> int:
     """Return how many chains run side by side on this process's own threads."""
     parallel = sum(potential.thread_safe for potential in potentials)
     serial = parallel < len(potentials)
     return min(count_cores(), parallel * options.num_chains + serial)
-
-
-class BlasThreads:
-    """Limits BLAS's threads, which all of a process shares, until the last user has left."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
-
-    @functools.cached_property
-    def _controller(self) -> ThreadpoolController:
-        import scipy.linalg  # noqa: F401  The controller sees only libraries that are loaded.
-
-        return ThreadpoolController().select(user_api="blas")
-
-    @contextmanager
-    def limit(self, threads: int) -> Iterator[None]:
-        """Allow at most `threads` threads, unless an earlier user's limit is in force."""
-        with self._lock:
-            if not self._users:
-                allowed = [library["num_threads"] for library in self._controller.info()]
-                limiter = self._controller.limit(limits=min(allowed + [threads]))
-                self._restore.enter_context(limiter)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._restore.close()
-
-
-blas_threads = BlasThreads()
 
 
 def run_chain(

@@ -1,9 +1,7 @@
 """Log densities that never raise at a bad point: they are not finite there instead."""
 
-import contextlib
 import math
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch.distributions import (
 )
 
 from gpnuts.compiler import gaussian_log_density
+from gpnuts.runtime.overrides import Override
 from gpnuts.world.supports import within_bounds
 
 
@@ -107,30 +106,5 @@ def _normal_log_density(normal: Any, value: Tensor) -> Tensor:
     return gaussian_log_density(normal.covariance_matrix, value - normal.loc)
 
 
-class _ValidationSwitch:
-    """Holds torch's process-wide argument validation off while any thread needs it off."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.holders = 0
-        self.original = True
-
-
-_switch = _ValidationSwitch()
-
-
-@contextlib.contextmanager
-def without_validation() -> Iterator[None]:
-    """Turn off the argument checks of `torch.distributions`, which branch on sampled values."""
-    with _switch.lock:
-        if not _switch.holders:
-            _switch.original = Distribution._validate_args
-            Distribution.set_default_validate_args(False)
-        _switch.holders += 1
-    try:
-        yield
-    finally:
-        with _switch.lock:
-            _switch.holders -= 1
-            if not _switch.holders:
-                Distribution.set_default_validate_args(_switch.original)
+without_validation = Override(Distribution, "_validate_args", False)
+"""Turns off the argument checks of `torch.distributions`, which branch on sampled values."""

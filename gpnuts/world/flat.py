@@ -60,7 +60,7 @@ class FlatPotential:
     def evaluate(self, position: Tensor) -> tuple[Tensor, World]:
         """The potential at `position`, `[dim]`, Jacobians included, and the world there."""
         world = _WorldAtPosition(self, position)
-        with without_validation():
+        with without_validation:
             world.populate(self.queries)
             self.check(world)
             return -sum(world.log_jacobians, world.log_prob()), world

@@ -36,7 +36,7 @@ class Variable:
     def log_prob(self) -> Tensor:
         """The log density of each event of the value."""
         if self._log_prob is None:
-            with without_validation():
+            with without_validation:
                 self._log_prob = log_density(self.distribution, self.value, self.supported)
         return self._log_prob
 
@@ -110,7 +110,7 @@ class World(Mapping[RVIdentifier, Tensor]):
             if node.axes and node not in self._variables:
                 self._axes[node] = node.axes
             try:
-                with without_validation():
+                with without_validation:
                     self.roots[node] = self._evaluate(node)
             except RecursionError:
                 raise GPNutsError(

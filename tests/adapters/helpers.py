@@ -12,7 +12,8 @@ from scipy import integrate
 
 import gpnuts
 from gpnuts.adapters import results
-from gpnuts.adapters.adapter import Adapter
+from gpnuts.adapters.adapter import adapt
+from gpnuts.ensemble import sources_of
 from gpnuts.world import FlatPotential
 
 LENGTHSCALE = "covar_module.lengthscale"
@@ -53,8 +54,12 @@ def fit(model, **options):
     return gpnuts.fit_fully_bayesian(model, **{"seed": 0, "disable_progbar": True, **options})
 
 
+def adapter_of(model):
+    return adapt(sources_of([model]))[0]
+
+
 def priors_of(model):
-    return results.priors(Adapter(model).posterior)
+    return results.priors(adapter_of(model).posterior)
 
 
 def values_of(world):

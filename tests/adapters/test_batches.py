@@ -12,8 +12,7 @@ from botorch.models.transforms.input import Normalize, Warp
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.priors import GammaPrior
 
-from gpnuts.adapters.adapter import Adapter
-from tests.adapters.helpers import data
+from tests.adapters.helpers import adapter_of, data
 
 X, Y = data(6, 2, 2)
 PAIR = torch.Size([2])
@@ -50,7 +49,7 @@ def by_input(rates):
     ],
 )
 def test_the_number_of_problems(build, count):
-    adapter = Adapter(build())
+    adapter = adapter_of(build())
     problems = adapter.problems(None)
     assert [p.starts.shape[1] * count for p in problems] == [
         adapter.posterior.potential.dim
@@ -63,7 +62,7 @@ def test_each_problem_is_the_posterior_of_that_output_alone():
     def problems(targets, batch_shape):
         kernel = ScaleKernel(RBFKernel(2, batch_shape), batch_shape=batch_shape)
         model = SingleTaskGP(X, targets, covar_module=kernel, outcome_transform=None)
-        return Adapter(model).problems(None)
+        return adapter_of(model).problems(None)
 
     for output, problem in enumerate(problems(y, PAIR)):
         (alone,) = problems(y[:, [output]], torch.Size())
@@ -72,7 +71,7 @@ def test_each_problem_is_the_posterior_of_that_output_alone():
 
 
 def test_a_density_can_be_sent_to_another_process():
-    problem = Adapter(get_map_saas_model(X, Y)).problems(None)[1]
+    problem = adapter_of(get_map_saas_model(X, Y)).problems(None)[1]
     start = torch.tensor(problem.starts[-1])
     expected = problem.density(start.clone().requires_grad_())[0].item()
     sent = pickle.loads(cloudpickle.dumps(problem.density))

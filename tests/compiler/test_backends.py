@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gpnuts import GPNutsError, GPNutsWarning
-from gpnuts.compiler import TraceInvalid, compile_density
-from gpnuts.compiler.potential import SIGNATURE
-from gpnuts.compiler.trace import torch_internals
+from gpnuts.compiler import TraceInvalid, compile_density, compile_function
+from gpnuts.compiler.native.codegen import SIGNATURE
+from gpnuts.runtime import torch_internals
 
 START = np.array([1.0, 2.0])
 
@@ -20,7 +20,9 @@ def branching(x):
 def call(evaluator, point):
     gradient, value = np.empty(len(point)), np.empty(1)
     addresses = (x.ctypes.data for x in (np.asarray(point), gradient, value))
-    return SIGNATURE(evaluator.address)(evaluator.context, *addresses), value[0], gradient
+    arguments = (evaluator.context, *addresses)
+    status = SIGNATURE(evaluator.address)(*arguments)
+    return status and SIGNATURE(evaluator.fallback_address)(*arguments), value[0], gradient
 
 
 def test_a_branch_is_guarded_and_its_line_is_named():
@@ -112,6 +114,27 @@ def test_private_names_of_torch():
     torch.testing.assert_close(torch_internals.decomposition(aten.silu.default)(x), aten.silu(x))
     assert torch_internals.decomposition(torch.ops.prims.exp.default) is torch.exp
     assert "_should_skip_dynamo" in vars(torch_internals.DispatchMode.__base__)
+    assert torch_internals.argument_names(aten.add.Tensor) == ["self", "other", "alpha"]
+
+
+def test_an_autograd_function_is_told_from_no_grad():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(_, x):
+            return x * torch_internals.is_in_own_function()
+
+    assert Asking.apply(torch.ones((), requires_grad=True)) == 1
+    with torch.no_grad():
+        assert not torch_internals.is_in_own_function()
+
+
+def test_a_compiled_function_refuses_other_shapes():
+    compiled = compile_function(lambda x, k: [x[k].sum()], [torch.ones(3), torch.tensor([0, 1])])
+    assert compiled(torch.arange(3.0), torch.tensor([2, -2]))[0] == 3
+    with pytest.raises(GPNutsError, match="Compile it again"):
+        compiled(torch.ones(4), torch.tensor([0, 1]))
+    with pytest.raises(TraceInvalid, match="test_backends.py"):
+        compiled(torch.ones(3), torch.tensor([0, 3]))
 
 
 def test_a_float32_buffer_is_no_reason_to_fall_back():

@@ -80,3 +80,12 @@ def test_sizes_and_literals_that_coincide_share_one_compilation(monkeypatch):
     monkeypatch.setattr(machine_code, "build", lambda _: pytest.fail("compiled again"))
     for n, d, scale in [(2, 3, 0.5), (4, 2, 4.0), (6, 3, 1.0), (9, 5, 0.0)]:
         potential(n, d, scale)
+
+
+def test_a_failed_write_leaves_nothing_behind(folder, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert cached("key", lambda: 1) == 1
+    assert not list(folder.iterdir())

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import linalg, special
 
 from gpnuts.compiler import compile_density, gaussian_log_density
-from gpnuts.compiler.backends.replay import replayer
-from gpnuts.compiler.operations import SCALAR_FUNCTIONS, VECTORISED
+from gpnuts.compiler.backends.replay import Replay
+from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, VECTORISED
 from gpnuts.compiler.trace.recorder import record
-from tests.compiler.compare import assert_matches_torch, density_of
+from tests.compiler.compare import assert_matches_torch
 
 INDEX = torch.tensor([2, 0, 2, -1])
 PLACES = torch.tensor([[0, 2, 2, 1, 4], [1, 1, 0, 3, 3], [4, 0, 1, 2, 2]])
@@ -162,15 +162,20 @@ def test_native_and_replay_equal_torch(name):
         return CASES[name](x.view(3, 5))
 
     assert_matches_torch(function, 15)
-    start, point = torch.randn(2, 15, dtype=torch.float64)
-    replay = replayer(record(density_of(function), start.numpy()), torch.device("cpu"))
-    torch.testing.assert_close(replay(point)[2], function(point), rtol=1e-9, atol=1e-10)
+    start, points = torch.randn(15, dtype=torch.float64), torch.randn(2, 3, 15, dtype=torch.float64)
+    replay = Replay(record(lambda x: [function(x)], [start]), torch.device("cpu"))
+    expected = torch.stack([function(x) for x in points.flatten(0, 1)]).unflatten(0, (2, 3))
+    for batch in ((), (0,), (1, 2)):
+        actual = replay([points[batch]])[0].expand_as(expected[batch])
+        torch.testing.assert_close(actual, expected[batch].double(), rtol=1e-9, atol=1e-10)
 
 
 def test_the_cases_reach_every_scalar_function():
-    start, reached = np.linspace(-1, 1, 15), {"digamma"}  # Only in the gradient of lgamma.
+    start, reached = torch.linspace(-1, 1, 15), {"digamma"}  # Only in the gradient of lgamma.
     for case in CASES.values():
-        recording = record(density_of(lambda x, case=case: case(x.view(3, 5))), start)
+        recording = record(
+            lambda x, case=case: [case(x.view(3, 5))], [start], stops_gradients=False
+        )
         reached |= {x.static for x in recording.structure.operations if x.op == "pointwise"}
     assert reached == set(SCALAR_FUNCTIONS)
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from gpnuts.compiler import gaussian_log_density
-from tests.compiler.compare import assert_matches_torch
+from gpnuts.compiler import compile_function, gaussian_log_density
+from tests.compiler.compare import assert_matches_torch, weighted_sum
 
 UNARY = [
     *(torch.sin, torch.tanh, torch.sigmoid, torch.square, torch.neg, torch.nn.functional.softplus),
@@ -96,3 +96,36 @@ def test_native_equals_torch(seed):
 @pytest.mark.parametrize("seed", range(30, 500))
 def test_native_equals_torch_at_length(seed):
     check(seed)
+
+
+def several_inputs(seed, shape):
+    """A function of two differentiated tensors, a live one, and integers, with three outputs."""
+    first, second = (random_function(seed + k, shape) for k in (0, 1000))
+
+    def function(x, rows, live, y):
+        picked = y.view(shape).index_select(seed % 3, rows % shape[seed % 3])
+        mixed = first(x * live + y.detach())
+        other = second(y * picked.sin().sum() + x.cos().detach() * rows[0])
+        return weighted_sum(mixed) + weighted_sum(other.tanh()), mixed, picked
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("differentiated", [(0, 3), (3,), ()], ids=str)
+def test_a_function_of_several_inputs_equals_torch(seed, differentiated):
+    shape = [random.Random(seed + k).choice([1, 2, 3, 4]) for k in range(3)]
+    function, size = several_inputs(seed, shape), shape[0] * shape[1] * shape[2]
+
+    def inputs():
+        x, live, y = torch.randn(3, size, dtype=torch.float64)
+        return x.clone(), torch.randint(9, (3,)), live, y.clone()
+
+    compiled, new = compile_function(function, inputs(), differentiated, "native"), inputs()
+    leaves = [new[k].requires_grad_() for k in differentiated]
+    expected = function(*new)
+    torch.testing.assert_close(compiled(*new), list(expected), rtol=1e-9, atol=1e-9)
+    if leaves:
+        gradients = torch.autograd.grad(expected[0], leaves, materialize_grads=True)
+        actual = compiled.value_and_grad(*new)
+        torch.testing.assert_close(actual, (expected[0].item(), [*gradients]), rtol=1e-8, atol=1e-8)

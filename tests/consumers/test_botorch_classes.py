@@ -284,8 +284,6 @@ def test_acquisition_function(name, kind):
         replacement = f"gpnuts.acquisition.{EACH if case.use == EACH else name}"
         with pytest.raises(GPNutsError, match=f"{name} .* {replacement}"):
             build(model)
-        if kind.endswith("BoTorch's class"):  # `member_models` does not take these apart
-            return
         ours = getattr(acquisition, replacement.rpartition(".")[2])
         function = ours(model, build) if case.use == EACH else build(model, ours)
     with torch.no_grad():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from gpnuts import GPNutsError
 from gpnuts.ensemble import unfit
-from tests.ensemble.zoo import assert_predicts_like, fitted, points, rand
+from tests.ensemble.zoo import assert_predicts_like, fitted, points, rand, with_noise_as_data
 
 S = 2
 KINDS = [
@@ -95,6 +95,7 @@ def test_given_noise_belongs_to_the_t_batch_and_not_to_the_members(kind):
     model, copies = fitted(kind, S)
     X, noise = points(model, S, 2), rand(S, 2, model.num_outputs)
     assert_predicts_like(model, copies, X, observation_noise=noise)
+    copies = [*map(with_noise_as_data, copies)] if kind == "stock" else copies
     fantasies = [m.fantasize(X, sampler(), observation_noise=noise) for m in (model, *copies)]
     assert_predicts_like(fantasies[0], fantasies[1:], points(model, 3, seed=1))
 

@@ -18,10 +18,10 @@ from gpnuts.ensemble import (
     convert,
     is_ensemble,
     member_models,
-    restored_on_failure,
     select_members,
     unfit,
 )
+from gpnuts.modules.copying import restored_on_failure
 from tests.ensemble.zoo import (
     assert_predicts_like,
     build,

@@ -3,12 +3,11 @@
 import pytest
 import torch
 from botorch.models import SingleTaskGP
+from botorch.models.transforms import Log
 from torch.testing import assert_close
 
-from gpnuts import GPNutsError
-from gpnuts.ensemble import convert, looped
-from gpnuts.ensemble import model as ensemble_model
-from gpnuts.predict import predictor
+from gpnuts.ensemble import convert
+from gpnuts.predict.mapping import Members
 from tests.ensemble.zoo import (
     MODELS,
     IndexingKernel,
@@ -40,16 +39,34 @@ def test_a_size_that_equals_another_dimension_fools_nothing(name, size):
         assert_predicts_like(model, copies, points(model, *shape), observation_noise=True)
 
 
-@pytest.mark.parametrize("name", ["stock", "saas", "warp", "outputs", "mixed", "deep kernel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stock",
+        "saas",
+        "warp",
+        "outputs",
+        "mixed",
+        "deep kernel",
+        "multitask",
+        "task labels",
+        "kronecker",
+        "sparse",
+        "own kernel",
+        "own mean",
+        "own noise",
+        "own transform",
+        "caching kernel",
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_stock_models_are_batched_and_not_looped(name, dtype, monkeypatch):
+def test_these_models_run_from_a_recording(name, dtype, monkeypatch):
     model, _ = fitted(lambda: build(name).to(dtype))
-    for module in (looped, predictor, ensemble_model):
-        monkeypatch.setattr(module, "stack_each_member", None)
-    assert model.posterior(points(model, 3).to(dtype)).mean.dtype == dtype
+    monkeypatch.setattr(Members, "loop", None)
+    assert model.posterior(points(model, 3).to(dtype), observation_noise=True).mean.dtype == dtype
 
 
-def test_the_check_sees_a_wrong_kernel_in_float32_and_at_short_lengthscales():
+def test_a_kernel_that_indexes_its_parameter_in_float32_and_at_short_lengthscales():
     def make():
         model = stock(covar_module=IndexingKernel())
         model.covar_module.a.data.fill_(3e3)
@@ -65,7 +82,7 @@ def test_the_check_sees_a_wrong_kernel_in_float32_and_at_short_lengthscales():
     assert_close(*spread, rtol=0.05, atol=0)
 
 
-def test_the_check_factorises_nothing(monkeypatch):
+def test_a_conversion_factorises_nothing(monkeypatch):
     for name in ("cholesky", "cholesky_ex"):
         monkeypatch.setattr(torch.linalg, name, lambda *args, **kwargs: pytest.fail("factorised"))
     assert fitted(lambda: stock(n=200))[0].num_mcmc_samples == 4
@@ -84,14 +101,10 @@ class ShiftedGP(SingleTaskGP):
         return super().__call__(X) + 1.0
 
 
-def test_a_model_that_cannot_be_an_ensemble_is_refused_and_left_alone():
-    model = OwnPosteriorGP(*data())
-    with pytest.raises(GPNutsError, match="posterior of OwnPosteriorGP does not work"):
-        convert(model, made_up_draws(model, 4), None)
-    assert type(model) is OwnPosteriorGP
-    assert_close(model.state_dict(), OwnPosteriorGP(*data()).state_dict())
-
-
-def test_the_users_overrides_still_run():
-    model, copies = fitted(lambda: ShiftedGP(*data()))
-    assert_predicts_like(model, copies, points(model, 4, 3))
+@pytest.mark.parametrize("m", [1, 2])
+@pytest.mark.parametrize("transform", [None, Log()])
+@pytest.mark.parametrize("cls", [ShiftedGP, OwnPosteriorGP])
+def test_the_users_overrides_run_for_each_member(cls, transform, m):
+    model, copies = fitted(lambda: cls(*data(m=m), outcome_transform=transform))
+    for shape in (3,), (4, 3):
+        assert_predicts_like(model, copies, points(model, *shape), observation_noise=True)

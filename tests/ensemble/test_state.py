@@ -140,7 +140,7 @@ def test_the_format_is_the_documented_one():
     assert state["covar_module.raw_lengthscale"].shape == (3, 1, 1, 1)
     assert state["mean_module.raw_constant"].shape == (3, 4)
     payload = torch.load(io.BytesIO(state["_gpnuts_payload"].numpy().tobytes()), weights_only=True)
-    assert payload.keys() == {"hyperposterior", "unfitted", "data"}
+    assert payload.keys() == {"hyperposterior", "unfitted", "data", "inputs", "modules", "adjusted"}
     assert_close(payload["unfitted"], dict(unfitted.named_parameters()))
 
 

@@ -26,6 +26,7 @@ from botorch.models.transforms.input import InputPerturbation, InputTransform
 from botorch.posteriors import GPyTorchPosterior
 from gpytorch import kernels, likelihoods, means
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.likelihoods.noise_models import Noise
 from linear_operator.operators import DiagLinearOperator
 from torch.nn import Parameter
@@ -302,6 +303,21 @@ def single_draw(factory, raw, member):
         # As a fit does, let Normalize learn its bounds and kernels fill their caches.
         model.train().forward(*model.train_inputs).lazy_covariance_matrix.to_dense()
     return model.eval()
+
+
+def with_noise_as_data(copy):
+    """Turn a single-draw model's inferred noise into fixed noise, which conditions rightly."""
+    noise = copy.train().likelihood.noise.detach()
+    copy.likelihood = FixedNoiseGaussianLikelihood(noise.expand_as(copy.train_targets).clone())
+
+    class SameNoiseAtTestPoints(type(copy)):
+        def posterior(self, X, observation_noise=False, **kwargs):
+            if observation_noise is True:
+                observation_noise = noise.expand(*X.shape[:-1], 1)
+            return super().posterior(X, observation_noise=observation_noise, **kwargs)
+
+    copy.__class__ = SameNoiseAtTestPoints
+    return copy.eval()
 
 
 def fitted(factory, size=4, seed=0):

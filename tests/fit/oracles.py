@@ -7,6 +7,7 @@ from botorch.models import KroneckerMultiTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.heterogeneous_mtgp import HeterogeneousMTGP
 from botorch.posteriors import TransformedPosterior
+from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import RBFKernelGradGrad as GradGrad
 
 import gpnuts
@@ -30,6 +31,11 @@ def fresh(build):
 def raw_values(model, values):
     """Map each of the model's parameters that `values` names to its raw value."""
     raws = {}
+    for name, _, constraint in model.named_parameters_and_constraints():
+        is_stock = type(constraint) is GreaterThan and constraint.enforced and "noise" in name
+        is_stock = is_stock and name.replace("raw_", "") in values
+        if is_stock and torch.allclose(constraint.lower_bound.float(), torch.tensor(1e-4).float()):
+            constraint.lower_bound.zero_()  # In a fit, this floor follows the data's scale.
     for path, parameter in model.named_parameters():
         owner, _, key = path.rpartition(".")
         name = path.removesuffix(key) + key.removeprefix("raw_")

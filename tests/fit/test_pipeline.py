@@ -24,9 +24,8 @@ from gpytorch.priors import LogNormalPrior, UniformPrior
 
 import gpnuts
 from gpnuts import GPNutsError, ensemble
-from gpnuts.adapters.adapter import Adapter
 from gpnuts.adapters.checks import MAX_OBSERVATIONS
-from tests.adapters.helpers import LENGTHSCALE, NOISE, PlainGP, data, fit
+from tests.adapters.helpers import LENGTHSCALE, NOISE, PlainGP, adapter_of, data, fit
 
 X, Y = data(12, 2, 1)
 CONSTANT = "mean_module.constant"
@@ -310,14 +309,14 @@ def test_senseless_options_are_named(options):
 def test_an_interrupt_leaves_every_model_of_a_list_as_it_was(monkeypatch, fitted):
     model = ModelListGP(*(SingleTaskGP(X, y, input_transform=Normalize(2)) for y in (Y, -Y)))
     model = fit(model) if fitted else model
-    convert, before = ensemble.convert, snapshot(model)
+    before = snapshot(model)
 
     def interrupted(child, *arguments):
         if child is model.models[1]:
             raise KeyboardInterrupt
-        convert(child, *arguments)
+        ensemble.install(child, *arguments)
 
-    monkeypatch.setattr(ensemble, "convert", interrupted)
+    monkeypatch.setattr("gpnuts.fit.install", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit(model, num_members=3)
     assert snapshot(model) == before
@@ -366,7 +365,7 @@ def test_a_warm_start_keeps_its_coordinates_until_the_units_change(shift, keeps_
         return PlainGP(X, y, mean=ConstantMean())
 
     earlier = fit(build(Y[:, 0])).hyperposterior
-    adapter = Adapter(build(Y[:, 0] + shift))
+    adapter = adapter_of(build(Y[:, 0] + shift))
     adapter.problems(earlier)
     center = adapter.posterior.sites[CONSTANT].chart.center
     assert center.item() == pytest.approx(Y.mean().item() + (0 if keeps_frame else shift))
@@ -400,7 +399,7 @@ def test_a_warm_start_survives_a_tighter_bound():
 def test_convergence_is_judged_on_what_the_data_can_identify():
     kernel = kernels.RBFKernel() + kernels.RBFKernel() + kernels.SpectralMixtureKernel(2, 2)
     kernel = kernel * kernels.IndexKernel(2, rank=2, active_dims=[0])
-    posterior = Adapter(PlainGP(X, Y[:, 0], kernel)).posterior
+    posterior = adapter_of(PlainGP(X, Y[:, 0], kernel)).posterior
     values = posterior.values(
         posterior.potential.evaluate(torch.randn(posterior.potential.dim).double())[1]
     )

@@ -119,14 +119,25 @@ def test_each_model_of_a_list_is_native_and_right():
         assert_members_equal_copies(child, build)
 
 
-def test_ski_with_a_grid_that_follows_the_inputs():
-    def build():
-        return GP(*data(d=1), gpytorch.kernels.GridInterpolationKernel(MaternKernel(), 12, 1))
+@pytest.mark.parametrize("d", [1, 2])
+@pytest.mark.parametrize("stretch", [0.4, 3.0])
+def test_ski_predicts_on_the_grid_of_the_fit(d, stretch):
+    X, y = data(d=d)
+
+    def build(size=12, bounds=None):
+        return GP(X, y, gpytorch.kernels.GridInterpolationKernel(MaternKernel(), size, d, bounds))
 
     assert_native_equals_gpytorch(build)
-    model, x = fit(build(), backend="native", **SHORT), 0.3 + 0.4 * data(3, 1)[0]
+    model, x = fit(build(), backend="native", **SHORT), 0.5 + stretch * (data(3, d)[0] - 0.5)
+    # The same knots, and 15 more on each side, in a kernel whose grid does not move.
+    following, wide = build(), build(42, [(0.0, 1.0)] * d)
+    following(X).covariance_matrix  # noqa: B018
+    steps = torch.arange(-15, 27)
+    wide.covar_module.update_grid(
+        [g[0] + steps * (g[1] - g[0]) for g in following.covar_module.grid]
+    )
     draw = {name: value[-1] for name, value in model.hyperposterior.members.items()}
-    expected = predict(single_draw(build(), draw), [x], noisy=False)
+    expected = predict(single_draw(wide, draw), [x], noisy=False)
     actual = tuple(moment[-1] for moment in moments(model.posterior(x)))
     torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
 

@@ -189,6 +189,22 @@ def test_plates_and_indexed_methods_give_the_eight_schools_posterior():
     assert_mean(samples[model.tau()], *weighted_mean(tau[:, 0].abs(), log_weights))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_every_divergence_is_reported_in_the_programs_own_terms(seed, recwarn):
+    effects = tensor([28.0, 8, -3, 7, -1, 1, 18, 12])
+    errors = tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
+    mu = bm.random_variable(lambda: dist.Normal(0.0, 5.0))
+    tau = bm.random_variable(lambda: dist.HalfCauchy(5.0))
+    centred = bm.random_variable(lambda: dist.Normal(mu().expand(8), tau()))
+    observed = variable(lambda: dist.Normal(centred(), errors))
+    samples = bm.GlobalNoUTurnSampler().infer(
+        [tau()], {observed: effects}, 500, 2, 500, False, seed=seed
+    )
+    count, text = samples.diagnostics.num_divergences, " ".join(str(w.message) for w in recwarn)
+    assert (f"{count} of 1000 transitions diverged" in text) == (count > 0)
+    assert "warmup_steps" not in text
+
+
 @short_run
 @pytest.mark.parametrize("nnc_compile", [True, False])
 def test_a_failed_factorisation_is_a_divergence(nnc_compile):
@@ -209,7 +225,7 @@ def test_python_that_branches_on_a_value_falls_back_and_stays_right():
     x = bm.random_variable(lambda: dist.Normal(0.0, 1.0))
     folded = variable(lambda: dist.Normal(x() if x() > 0 else 0 * x(), 1.0))
     with pytest.warns(GPNutsWarning, match="test_inference.py"):
-        samples = bm.GlobalNoUTurnSampler().infer([x()], {folded: tensor(2.0)}, 400, 1, 100, False)
+        samples = bm.GlobalNoUTurnSampler().infer([x()], {folded: tensor(2.0)}, 600, 1, 100, False)
     grid = torch.linspace(-6, 6, 2001)
     assert_mean(samples[x()], (-(grid**2 + (2 - grid.relu()) ** 2) / 2).softmax(0) @ grid)
 

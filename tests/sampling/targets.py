@@ -59,7 +59,11 @@ class Mixed:
         context = self._context
         address = compiled().address
         return SimpleNamespace(
-            address=address, value_address=address, context=context.ctypes.data, own=context
+            address=address,
+            value_address=address,
+            fallback_address=address,
+            context=context.ctypes.data,
+            own=context,
         )
 
 

@@ -162,7 +162,7 @@ def test_a_wrong_trace_is_caught_at_the_draws(monkeypatch):
         if len(points) > 1 and potential.backend == "native":
             raise TraceInvalid("It differs.")
 
-    monkeypatch.setattr(gpnuts.compiler.NativePotential, "verify", verify)
+    monkeypatch.setattr(Potential, "verify", verify)
     result, (message,) = run_and_listen(normal())
     assert (result.backend, checked[-1]) == ("eager", 3)
     assert message.startswith("It differs.")
@@ -184,7 +184,7 @@ def test_starts_without_a_finite_density_are_skipped_or_refused():
 
     result = run(problem(energy, [[-1.0], [np.nan], [5.0]]))
     assert result.positions.mean() == pytest.approx(21, abs=2)
-    for hopeless in problem(energy, [[-1.0]]), problem(lambda x: x.sqrt().sum(), [[0.0]]):
+    for hopeless in problem(energy, [[-1.0]]), problem(lambda x: x.log().exp().sum(), [[0.0]]):
         with pytest.raises(GPNutsError, match="No finite starting point"):
             run(hopeless)
 

@@ -16,7 +16,7 @@ from botorch.models import SingleTaskGP
 from gpytorch.priors import GammaPrior
 
 import gpnuts
-from gpnuts.compiler import NativePotential
+from gpnuts.compiler import Potential
 from gpnuts.sampling import workers
 from gpnuts.sampling.nuts import kernel
 from gpnuts.sampling.nuts.chain import Runner
@@ -48,7 +48,7 @@ def test_chains_share_the_cores_with_blas_and_restore_it(monkeypatch, large, exp
     seen, advance = set(), Runner.run
     monkeypatch.setattr(workers, "count_cores", lambda: 4)
     flag = property(lambda _: large, lambda *_: None)
-    monkeypatch.setattr(NativePotential, "uses_blas_threads", flag, raising=False)
+    monkeypatch.setattr(Potential, "uses_blas_threads", flag, raising=False)
     monkeypatch.setattr(
         Runner, "run", lambda *a, **k: seen.update(blas_threads()) or advance(*a, **k)
     )

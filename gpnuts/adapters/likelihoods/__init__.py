@@ -1,0 +1,1 @@
+"""The density of a model's data, given its hyperparameters."""

@@ -1,19 +1,20 @@
 """Decides which prior is the density of which parameter, and which priors are extra factors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpnuts.adapters.coordinates import Bounds
 from gpnuts.adapters.parameters import Hyperparameter, load
 from gpnuts.adapters.priors.monotone import Link, Values, find_link, intersect, probe
-from gpnuts.adapters.priors.terms import PriorTerm
+from gpnuts.adapters.priors.terms import PriorTerm, Redirect, find_priors
 from gpnuts.errors import GPNutsError
 
 
 @dataclass
-class Claims:
+class Assignment:
     """A model's priors, sorted.
 
     Attributes:
@@ -48,44 +49,56 @@ class Claims:
         return {*parameters, *(self.ancestors(parents) if parents else ())}
 
 
-def sort_priors(terms: list[PriorTerm], probes: dict[Hyperparameter, Tensor]) -> Claims:
+def assign_priors(
+    model: nn.Module, parameters: list[Hyperparameter], aliases: Mapping[Tensor, str]
+) -> tuple[Assignment, dict[Hyperparameter, Tensor]]:
     """Take the priors in dependency order: next, the one with the fewest parameters left open.
 
+    Priors on held parameters alone are constants, and are dropped.
+
     Args:
-        terms: The model's priors. Those on held parameters alone are constants, and are dropped.
-        probes: A valid value for each trainable parameter. Parents are moved into their supports.
+        model: A private copy.
+        parameters: All of its parameters.
+        aliases: The paths of the user's own parameters, which a closure may have captured.
+
+    Returns:
+        The assignment, and a value for each trainable parameter at which all priors are valid.
     """
+    by_path = {parameter.path: parameter for parameter in parameters}
+    captured = {tensor: by_path[path] for tensor, path in aliases.items() if path in by_path}
+    terms = find_priors(model, Redirect(captured | {p.parameter: p for p in parameters}))
+    probes = {p: probe(p) for p in parameters if p.is_trainable and p.shape.numel()}
     pending = {term: found for term in terms if (found := _dependencies(term, probes))[0]}
-    claims = Claims()
+    assignment = Assignment()
     claimed: set[Hyperparameter] = set()
     while pending:
         term = min(pending, key=lambda term: len(set(pending[term][0]) - claimed))
         parameters, candidates = pending.pop(term)
-        link = _link(term, parameters, candidates, claims, probes)
+        link = _link(term, parameters, candidates, assignment, probes)
         if link is None:
-            claims.factors[term] = parameters
+            assignment.factors[term] = parameters
         else:
-            claims.links.append(link)
+            assignment.links.append(link)
             parameter = link.parameter
             claimed.add(parameter)
             if not link.parents and any(parameter in found for found, _ in pending.values()):
                 # Its children are examined where it can be: a scale may have started out negative.
                 bounds = Bounds(*intersect((parameter.lower, parameter.upper), [link]))
                 probes[parameter] = probe(parameter, bounds=bounds)
-    return claims
+    return assignment, probes
 
 
 def _link(
     term: PriorTerm,
     parameters: list[Hyperparameter],
     candidates: list[Hyperparameter],
-    claims: Claims,
+    assignment: Assignment,
     probes: Values,
 ) -> Link | None:
     for parameter in sorted(candidates, key=lambda parameter: parameter.owner is not term.module):
         parents = [other for other in parameters if other is not parameter]
-        unclaimed = claims.unclaimed(parameter)
-        if parents and (not unclaimed.any() or parameter in claims.ancestors(parents)):
+        unclaimed = assignment.unclaimed(parameter)
+        if parents and (not unclaimed.any() or parameter in assignment.ancestors(parents)):
             continue
         link = find_link(term, parameter, parents, probes)
         if link is not None:
@@ -107,8 +120,8 @@ def _dependencies(
         leaves = {parameter: value.clone().requires_grad_() for parameter, value in probes.items()}
         load(leaves)
         argument = term.argument()
-        in_closure = _read_by(argument, leaves)
-        in_prior = _read_by(term.log_prob(argument.detach()), leaves)
+        in_closure = read_by(argument, leaves)
+        in_prior = read_by(term.log_prob(argument.detach()), leaves)
     except GPNutsError:
         raise
     except Exception as error:
@@ -130,7 +143,8 @@ def _dependencies(
     return parameters, [parameter for parameter in parameters if parameter not in in_prior]
 
 
-def _read_by(output: Tensor, leaves: Values) -> set[Hyperparameter]:
+def read_by(output: Tensor, leaves: Values) -> set[Hyperparameter]:
+    """The parameters whose values in `leaves` autograd has seen go into `output`."""
     if not output.requires_grad:
         return set()
     gradients = torch.autograd.grad(

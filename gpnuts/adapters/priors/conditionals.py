@@ -44,10 +44,11 @@ class Site:
         default: The prior for the elements in `unclaimed`, and the parameter's typical size.
         unclaimed: The mask of the elements that no link claims.
         probes: A valid value for each trainable parameter.
+        limits: The bounds of its constraint, or narrower ones.
 
     Attributes:
         parents: The parameters that its priors depend on.
-        bounds: Its constraint's bounds, intersected with the supports that no parent moves.
+        bounds: `limits`, intersected with the supports that no parent moves.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Site:
         default: Distribution,
         unclaimed: Tensor,
         probes: Values,
+        limits: tuple[Tensor, Tensor],
     ) -> None:
         self.parameter, self.links, self.default = parameter, links, default
         self.unclaimed = unclaimed
@@ -64,7 +66,7 @@ class Site:
         self.parents = list(dict.fromkeys(parent for link in links for parent in link.parents))
         self._moving = [link for link in links if link.parents and link.is_restrictive]
         load(probes)
-        self.bounds = self._fixed_bounds([link for link in links if not link.parents])
+        self.bounds = self._fixed_bounds(limits, [link for link in links if not link.parents])
         self.chart = Chart.between(*intersect(self.bounds, self._moving))
         boxes = [link for link in links if isinstance(link.term.prior, SmoothedBoxPrior)]
         if boxes and boxes[0].source is None:
@@ -88,8 +90,7 @@ class Site:
             terms.append((by_element.where(self.unclaimed, 0.0) if terms else by_element).sum())
         return sum(terms[1:], terms[0])
 
-    def _fixed_bounds(self, links: list[Link]) -> tuple[Tensor, Tensor]:
-        own = self.parameter.lower, self.parameter.upper
+    def _fixed_bounds(self, own: tuple[Tensor, Tensor], links: list[Link]) -> tuple[Tensor, Tensor]:
         lower, upper = intersect(own, links)
         if not (lower < upper).all():
             priors = " and ".join(describe(link.term.prior) for link in links)

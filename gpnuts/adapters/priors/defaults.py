@@ -1,19 +1,20 @@
 """Proper, weakly informative priors for parameters that have none. docs/priors.md lists them."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from botorch.models.kernels.categorical import CategoricalKernel
 from gpytorch import kernels
 from gpytorch.means import Mean
-from gpytorch.models import ExactGP
 from torch import Tensor, nn
 from torch.distributions import Distribution, LogNormal, Normal, TransformedDistribution, Uniform
 
 from gpnuts.adapters.coordinates import Bounds, Coordinates
-from gpnuts.adapters.likelihoods.marginal import event_shape
-from gpnuts.adapters.parameters import Hyperparameter
+from gpnuts.adapters.likelihoods.marginal import Marginal
+from gpnuts.adapters.parameters import NOISES, STOCK_FLOOR, Hyperparameter
+from gpnuts.modules.inspection import event_shape
 
 # Parameters that set the variance of their kernel.
 _AMPLITUDES = {"outputscale", "variance", "constant", "mixture_weights", "covar_factor"}
@@ -26,23 +27,29 @@ class Defaults:
     """The default priors of one model. Each output or batch entry is scaled to its own data.
 
     Args:
-        model: A rehearsed private copy.
+        marginal: The model's.
         parameters: Those that are sampled.
     """
 
-    def __init__(self, model: ExactGP, parameters: list[Hyperparameter]) -> None:
-        self.batch_shape = batch_shape = model.marginal_batch_shape
+    def __init__(self, marginal: Marginal, parameters: list[Hyperparameter]) -> None:
+        model, self._seen = marginal.model, marginal.inputs
+        self.batch_shape = batch_shape = marginal.batch_shape
         event = event_shape(model)
         targets = model.train_targets.double().expand(*batch_shape, *event)
         by_task = targets if len(event) == 2 else targets[..., None]
         pooled = by_task.flatten(-2)[..., None]
+        means = [
+            x for name, x in model.named_modules() if isinstance(x, Mean) or name == "mean_module"
+        ]
+        self._in_means = {module for mean in means for module in mean.modules()}
         # Without a mean to learn, the kernel has to explain the targets' level too.
-        has_mean = any(isinstance(parameter.owner, Mean) for parameter in parameters)
+        has_mean = any(parameter.owner in self._in_means for parameter in parameters)
         self.level, self.deviation = _mean(pooled), _deviation(pooled)
         self.variance = _deviation(by_task) ** 2
+        self._noise_floor = partial(_noise_floor, model.train_inputs[0], by_task)
         self.power = self.variance if has_mean else _mean_square(by_task)
         amplified = {p.owner for p in parameters if p.attribute in _AMPLITUDES}
-        self.carriers = _carriers(model, amplified)
+        self.in_units = _in_units(model, amplified)
 
     def __call__(self, parameter: Hyperparameter) -> Distribution:
         """The default prior, with the parameter's shape. Its bounds truncate it."""
@@ -54,17 +61,45 @@ class Defaults:
             return Normal(loc, scale, validate_args=False)
         return self._unknown(parameter)
 
+    def limits(self, parameter: Hyperparameter, needs_floor: bool) -> tuple[Tensor, Tensor]:
+        """Bounds that belong to the default prior, which narrow the parameter's own.
+
+        Args:
+            parameter: One without a prior.
+            needs_floor: Whether it is a noise variance whose stock floor was dropped.
+        """
+        lower, upper = parameter.lower, parameter.upper
+        if needs_floor:
+            return self._arrange(self._noise_floor(), parameter), upper
+        if not is_cyclic(parameter) or (inputs := self._inputs(parameter.owner)) is None:
+            return lower, upper
+        # Beyond the Nyquist frequency, every wave has aliases that fit the data as well.
+        spacing = _spacing(inputs)
+        if parameter.shape[-1:] != spacing.shape[-1:]:  # One period serves all columns.
+            spacing = (
+                spacing.where(spacing > 0, math.inf).amin(-1, keepdim=True).nan_to_num(posinf=0)
+            )
+        shortest = self._arrange(2 * spacing, parameter)
+        if parameter.attribute == "mixture_means":
+            narrowed = lower, upper.minimum(1 / shortest)
+        else:
+            is_halved = isinstance(
+                parameter.owner, kernels.CosineKernel
+            )  # cos(π r / period_length)
+            narrowed = lower.maximum(shortest / (1 + is_halved)), upper
+        return narrowed if (narrowed[0] < narrowed[1]).all() else (lower, upper)
+
     def _positive(self, parameter: Hyperparameter) -> tuple[Tensor, float] | None:
         """The median, `[*batch, 1 or k]`, and the spread of the logarithm."""
         owner, name = parameter.owner, parameter.attribute
         one = torch.ones_like(self.level)
-        if name in ("noise", "task_noises"):
+        if name in NOISES:
             return self.variance / 50, 2.5
         if name in ("concentration0", "concentration1"):
             return one, math.sqrt(0.75)
         if not isinstance(owner, kernels.Kernel):
             return None
-        power = self.power if owner in self.carriers else one
+        power = self.power if owner in self.in_units else one
         if isinstance(owner, kernels.IndexKernel):
             power = one if getattr(owner, "unit_scale_for_target", False) else power
             if name == "covar_factor":
@@ -106,7 +141,7 @@ class Defaults:
         if name == "task_noise_covar_factor":
             return zero, (self.variance / 10).sqrt()[..., None]
         if isinstance(owner, kernels.IndexKernel) and name == "covar_factor":
-            power = self.power if owner in self.carriers else zero + 1
+            power = self.power if owner in self.in_units else zero + 1
             return zero, (power / parameter.shape[-1]).sqrt()[..., None]
         if not isinstance(owner, Mean) or (inputs := self._inputs(owner)) is None:
             return None
@@ -129,7 +164,7 @@ class Defaults:
         coordinates = Coordinates(Bounds(lower, upper))
         center = coordinates.inv(initial).nan_to_num(0, 0, 0)
         unit = torch.ones_like(center)
-        if isinstance(parameter.owner, Mean):
+        if parameter.owner in self._in_means:
             unit = unit.maximum(self._arrange(self.level.abs() + self.deviation, parameter))
         unbounded = lower.isinf() & upper.isinf()
         spread = _WIDE * center.abs().maximum(unit).where(unbounded, 1.0)
@@ -142,7 +177,7 @@ class Defaults:
 
     def _inputs(self, module: Any) -> Tensor | None:
         """What a kernel or mean was called on, `[*batch, n, d]`."""
-        inputs = module.seen_inputs
+        inputs = self._seen.get(module)
         if inputs is None or inputs.ndim < 2:
             return None
         if inputs.shape[:-2] != self.batch_shape:
@@ -181,6 +216,11 @@ class ShiftedLogNormal(TransformedDistribution):
         return self.base_dist.scale
 
 
+def is_cyclic(parameter: Hyperparameter) -> bool:
+    """Whether it is a period or a frequency, in which the posterior has many narrow modes."""
+    return parameter.attribute in ("period_length", "mixture_means")
+
+
 def median(default: Distribution) -> Tensor:
     """The median of a default prior before truncation."""
     if isinstance(default, TransformedDistribution):
@@ -188,19 +228,32 @@ def median(default: Distribution) -> Tensor:
     return default.mean
 
 
-def _carriers(module: nn.Module, amplified: set[nn.Module]) -> set[nn.Module]:
+def _in_units(module: nn.Module, amplified: set[nn.Module]) -> set[nn.Module]:
     """The kernels with the targets' units: the outermost amplitude of each term of the sum."""
     if isinstance(module, kernels.Kernel) and module in amplified:
         return {module}
     children = module.kernels if isinstance(module, kernels.ProductKernel) else module.children()
-    groups = [group for child in children if (group := _carriers(child, amplified))]
+    groups = [group for child in children if (group := _in_units(child, amplified))]
     if isinstance(module, kernels.ProductKernel | kernels.MultitaskKernel):
         groups = groups[:1]
     return set().union(*groups)
 
 
+def _noise_floor(inputs: Tensor, targets: Tensor) -> Tensor:
+    """GPyTorch's floor for standardised targets, or less if a trend is most of their variance."""
+    rows, inputs = targets.shape[-2], inputs.double()
+    variance = _deviation(targets) ** 2 * (1 + 1 / max(rows - 1, 1))
+    if inputs.shape[-2] != rows or rows <= 2 * inputs.shape[-1] + 2:
+        return STOCK_FLOOR * variance
+    columns = (inputs - _mean(inputs).unsqueeze(-2)) / _deviation(inputs).unsqueeze(-2)
+    centred = (targets - _mean(targets).unsqueeze(-2)).nan_to_num(0.0)
+    residual = _mean((centred - columns @ (columns.pinverse(1e-10) @ centred)).square())
+    # Much less would leave the covariance singular in float64.
+    return STOCK_FLOOR * (10 * residual).clamp(1e-4 * variance, variance)
+
+
 def _mean(rows: Tensor) -> Tensor:
-    return rows.sum(-2) / max(rows.shape[-2], 1)
+    return rows.nansum(-2) / (~rows.isnan()).sum(-2).clamp(min=1)
 
 
 def _mean_square(rows: Tensor) -> Tensor:
@@ -214,6 +267,15 @@ def _deviation(rows: Tensor) -> Tensor:
 
 def _span(rows: Tensor) -> Tensor:
     return _or_one(rows.amax(-2) - rows.amin(-2) if rows.shape[-2] else _mean(rows), rows)
+
+
+def _spacing(rows: Tensor) -> Tensor:
+    """The lower quartile of the gaps in each column: the step of a grid, even one with holes."""
+    if rows.shape[-2] < 3:
+        return torch.zeros_like(_mean(rows))
+    gaps = rows.sort(-2).values.diff(dim=-2)
+    distinct = gaps.where(gaps > 1e-9 * _span(rows).unsqueeze(-2), math.nan)
+    return distinct.nanquantile(0.25, -2, interpolation="lower").nan_to_num(0.0)
 
 
 def _or_one(spread: Tensor, rows: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 import torch
@@ -14,6 +14,8 @@ from gpnuts.adapters.priors.terms import PriorTerm
 
 Values = Mapping[Hyperparameter, Tensor]
 Scale = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
+Line = tuple[Scale, Scale, Tensor, list[bool]]
+"""Scales on which a function is straight, two points on it, and which of its edges are finite."""
 
 # Steps in the sampler's coordinates, at which a function is examined.
 _SWEEP = (-30.0, -10.0, -3.0, -1.0, 0.0, 1.0, 3.0, 10.0, 30.0)
@@ -41,6 +43,7 @@ class Link:
         source: For each of them, its place in the flattened value; `None` for the identity.
         is_claim: Whether the prior is those elements' density, and not an extra factor.
         is_restrictive: Whether the support cuts off values that the constraint allows.
+        line: What inverts the function in closed form, if anything does.
     """
 
     term: PriorTerm
@@ -50,8 +53,7 @@ class Link:
     source: Tensor | None = None
     is_claim: bool = True
     is_restrictive: bool = True
-    # Scales on which the function is a straight line, two points on it, and its finite edges.
-    line: tuple[Scale, Scale, Tensor, list[bool]] | None = field(default=None, repr=False)
+    line: Line | None = field(default=None, repr=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The prior's log density, for a claim with the function's Jacobian: a scalar."""
@@ -78,23 +80,30 @@ class Link:
             lower, upper = self.parameter.lower, self.parameter.upper
         return lower.where(self.mask, -math.inf), upper.where(self.mask, math.inf)
 
-    def survey(self) -> bool:
-        """Return whether the function is monotone, and learn how to pull the support back."""
+    def reach(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value of the function within the parameter's bounds."""
+        ends = []
+        for end in self.parameter.lower, self.parameter.upper:
+            self.parameter.load(end)
+            ends.append(self.term.value())
+        return torch.minimum(*ends), torch.maximum(*ends)
+
+    def examined(self) -> "Link | None":
+        """Return this link with a way to pull the support back, or `None` if it is not monotone."""
         points = self._away(torch.tensor(_SWEEP).view(-1, *[1] * self.mask.ndim))
         images = torch.stack([self._at(point)[0] for point in points])
         steps, rounding = images.diff(dim=0), 1e-12 * images[1:].abs()
         turns = (steps > rounding).any(0) & (steps < -rounding).any(0)
         if turns[self.mask].any():
-            return False
+            return None
         _, lower, upper = self._at(points[0])
         edges = torch.stack([lower, upper])[:, self.mask]
         outside = ~((lower <= images) & (images <= upper))[:, self.mask]
         # Where a parent may carry the value across an edge, the sweep proves nothing.
         movable = bool(self.parents) and bool((edges.isfinite() & (edges != 0)).any())
-        self.is_restrictive = movable or bool(outside.any())
-        if self.is_restrictive:
-            self._find_line(points[1:-1], images[1:-1], edges)
-        return True
+        if not movable and not outside.any():
+            return replace(self, is_restrictive=False)
+        return replace(self, line=self._find_line(points[1:-1], images[1:-1], edges))
 
     def _edges(self, like: Tensor) -> list[Tensor]:
         support = self.term.support()
@@ -115,13 +124,13 @@ class Link:
         step = torch.where(lower.isinf(), torch.where(upper.isinf(), step.sinh(), -step), step)
         return coordinates(coordinates.inv(probe(self.parameter)) + step)
 
-    def _find_line(self, points: Tensor, images: Tensor, edges: Tensor) -> None:
+    def _find_line(self, points: Tensor, images: Tensor, edges: Tensor) -> Line | None:
         for inner, outer in product((_LOGARITHMIC, _LINEAR), repeat=2):
             slopes = (outer[0](images).diff(dim=0) / inner[0](points).diff(dim=0))[:, self.mask]
             finite = outer[0](edges).isfinite()
             if torch.allclose(slopes, slopes[3], 1e-6, 0) and (finite == finite[:, :1]).all():
-                self.line = inner, outer, points[3:5], finite[:, 0].tolist()
-                return
+                return inner, outer, points[3:5], finite[:, 0].tolist()
+        return None
 
     def _bounds_by_line(self) -> tuple[Tensor, Tensor]:
         """Invert in closed form, so that the bounds follow the parents with their gradient."""
@@ -176,7 +185,7 @@ def find_link(
         return None
     link = Link(term, parameter, parents, source >= 0, source.clamp(min=0))
     with torch.no_grad():
-        return link if link.survey() else None
+        return link.examined()
 
 
 def _sources(term: PriorTerm, parameter: Hyperparameter, point: Tensor) -> Tensor | None:

@@ -1,17 +1,18 @@
 """Forward draws from the priors, which a hyperposterior keeps for its plots."""
 
 import contextlib
+from collections.abc import Collection
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from gpnuts.adapters.coordinates import Bounds, Coordinates
 from gpnuts.adapters.parameters import Hyperparameter, load
-from gpnuts.adapters.posterior import Posterior
 from gpnuts.adapters.priors.conditionals import Site
 from gpnuts.adapters.priors.monotone import Link
+from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.world import without_validation
 
 NUM_SAMPLES, FEWEST_INSIDE = 512, 50
@@ -21,36 +22,47 @@ _NOT_SIMULATED = Exception
 
 
 @torch.no_grad()
-def prior_samples(whole: Posterior) -> dict[str, Tensor]:
-    """Draws `[k, *shape]` by name, of the quantities whose prior is a single, unconditional one."""
-    coupled = {parameter for used in whole.factors.values() for parameter in used}
+def prior_samples(
+    model: nn.Module, sites: Collection[Site], coupled: set[Hyperparameter]
+) -> dict[str, Tensor]:
+    """Draws `[k, *shape]` by name, of the quantities whose prior is a single, unconditional one.
+
+    Args:
+        model: The private copy that `sites` belong to.
+        sites: The sampled parameters.
+        coupled: Those that an extra factor depends on.
+    """
+    generator = OwnGenerator(0)
     drawn: dict[Hyperparameter, Tensor] = {}
-    with torch.random.fork_rng(devices=[]), without_validation():
-        torch.default_generator.manual_seed(0)
-        for site in whole.sites.values():
+    with without_validation:
+        for site in sites:
             with contextlib.suppress(_NOT_SIMULATED):
-                if site.parameter not in coupled and (values := _simulate(site)) is not None:
+                if (
+                    site.parameter not in coupled
+                    and (values := _simulate(site, generator)) is not None
+                ):
                     drawn[site.parameter] = values
             site.parameter.reset()
         samples = {p.name: values for p, values in drawn.items() if p.reported() is p.natural}
-        samples |= _derived(whole, drawn)
+        samples |= _derived(model, sites, drawn)
     return {name: values.float() for name, values in samples.items()}
 
 
-def _simulate(site: Site) -> Tensor | None:
+def _simulate(site: Site, generator: OwnGenerator) -> Tensor | None:
     shape = site.parameter.shape
     if not site.links:
-        return _truncate(_draw(site.default, shape), *site.bounds)
+        return _truncate(_draw(site.default, shape, generator), *site.bounds)
     link = site.links[0]
     if len(site.links) > 1 or site.uses_default or link.parents:
         return None
-    values = _draw(link.term.prior, shape)
+    values = _draw(link.term.prior, shape, generator)
     return _truncate(values if link.source is None else _pull_back(link, values), *site.bounds)
 
 
-def _draw(prior: Distribution, shape: torch.Size) -> Tensor:
+def _draw(prior: Distribution, shape: torch.Size, generator: OwnGenerator) -> Tensor:
     own_rank = len(prior.batch_shape + prior.event_shape)
-    values = prior.sample(torch.Size([NUM_SAMPLES, *shape[: max(len(shape) - own_rank, 0)]]))
+    with generator:
+        values = prior.sample(torch.Size([NUM_SAMPLES, *shape[: max(len(shape) - own_rank, 0)]]))
     return values.movedim(0, -1).broadcast_to(*shape, -1).movedim(-1, 0).double()
 
 
@@ -85,12 +97,14 @@ def _truncate(values: Tensor, lower: Tensor, upper: Tensor) -> Tensor | None:
     return values.gather(0, (~inside).argsort(dim=0, stable=True).gather(0, ranks))
 
 
-def _derived(whole: Posterior, drawn: dict[Hyperparameter, Tensor]) -> dict[str, Tensor]:
+def _derived(
+    model: nn.Module, sites: Collection[Site], drawn: dict[Hyperparameter, Tensor]
+) -> dict[str, Tensor]:
     samples = {}
-    for path, module in whole.model.named_modules():
+    for path, module in model.named_modules():
         for name in getattr(module, "derived_quantities", ()):
             inside = set(module.modules())
-            own = [parameter for parameter in whole.nodes if parameter.owner in inside]
+            own = [site.parameter for site in sites if site.parameter.owner in inside]
             shape = getattr(module, name).shape
             with contextlib.suppress(_NOT_SIMULATED):
                 load({parameter: drawn[parameter] for parameter in own})

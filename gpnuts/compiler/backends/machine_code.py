@@ -1,85 +1,91 @@
 """The native backend: a recording, run as machine code."""
 
 import functools
+import math
+import threading
 
 import numpy as np
 
 from gpnuts.compiler.cache import cached
-from gpnuts.compiler.native.codegen import Binary, build
+from gpnuts.compiler.native.codegen import ENTRY_POINTS, SIGNATURE, Binary, build
 from gpnuts.compiler.native.jit import Library
 from gpnuts.compiler.native.memory import Layout, Memory
-from gpnuts.compiler.potential import SIGNATURE, Evaluator, Potential
-from gpnuts.compiler.primitives.matrices import LAPACK_ABOVE
-from gpnuts.compiler.trace.recorder import Density
-from gpnuts.compiler.trace.structure import Recording, Structure
+from gpnuts.compiler.primitives import PRIMITIVES
+from gpnuts.compiler.structure import Recording, Structure
+from gpnuts.compiler.trace.aot import scalar_gradients
+
+_BUILDING = threading.Lock()  # All programs share one table of expressions.
 
 
 @functools.lru_cache(maxsize=64)
 def _load(structure: Structure) -> tuple[Binary, Library]:
-    binary = cached(repr(structure), lambda: build(structure))
+    def build_anew() -> Binary:
+        lowerings = {name: primitive.lower for name, primitive in PRIMITIVES.items()}
+        return build(structure, lowerings, cached("scalar gradients", scalar_gradients))
+
+    with _BUILDING:
+        binary = cached(repr(structure), build_anew)
     return binary, Library(binary.object_file, binary.imports)
 
 
-class NativePotential(Potential):
-    """A potential in machine code, which holds no GIL and allocates nothing."""
+class Native:
+    """Machine code that holds no GIL and allocates nothing.
 
-    backend = "native"
-    thread_safe = True
+    Attributes:
+        code: The LLVM IR.
+        addresses: Of each of the `ENTRY_POINTS`.
+        bytes_per_caller: The size of one `Memory`.
+    """
 
-    def __init__(self, density: Density, start: np.ndarray, recording: Recording) -> None:
-        super().__init__(density, start)
-        self._recording = recording
-        self._arguments += (recording,)
-        self._binary, self._library = _load(self._recording.structure)
-        self._layout = Layout(self._binary.arrays, self._recording.slots)
-        self._evaluate = SIGNATURE(self._library.address("evaluate"))
-        self._report = SIGNATURE(self._library.address("report"))
+    name = "native"
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, structure = recording, recording.structure
+        self._binary, self._library = _load(structure)
+        self._layout = Layout(self._binary.arrays, recording.slots)
+        self.addresses = {name: self._library.address(name) for name in ENTRY_POINTS}
+        self._call = {name: SIGNATURE(address) for name, address in self.addresses.items()}
+        self.code, self.bytes_per_caller = self._binary.code, 8 * self._layout.size
+        inputs = [k for k, operation in enumerate(structure.operations) if operation.op == "input"]
+        self._sizes = [
+            sum(math.prod(recording.shape(k)) for k in places)
+            for places in (inputs, structure.differentiated)
+        ]
         self._idle: list[Memory] = []
-        self.bytes_per_chain = 8 * self._layout.size
-        self.uses_blas_threads = recording.largest_gaussian > LAPACK_ABOVE
 
-    @property
-    def code(self) -> str:
-        """The LLVM IR."""
-        return self._binary.code
-
-    def evaluator(self) -> Evaluator:
-        memory = self._borrow()
-        raise_error = functools.partial(self._raise_guard, memory)
-        evaluate, report = map(self._library.address, ("evaluate", "report"))
-        return Evaluator(evaluate, report, memory.address, raise_error, memory)
-
-    def _values_and_reports(self, points: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        points, memory = np.ascontiguousarray(points, dtype=np.float64), self._borrow()
-        sources = [memory.array(place) for place in self._binary.outputs[2:]]
-        results = [np.empty((len(points), *source.shape)) for source in sources]
-        values = np.empty(len(points))
-        first, step, value = points.ctypes.data, 8 * self.dim, values.ctypes.data
-        for k in range(len(points)):
-            if self._report(memory.address, first + k * step, None, value + 8 * k):
-                self._raise_guard(memory)
-            for result, source in zip(results, sources, strict=True):
-                result[k] = source
-        self._idle.append(memory)
-        return values, results
-
-    def _value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
-        memory = self._borrow()
-        memory.position[:] = position
-        if self._evaluate(*memory.arguments):
-            self._raise_guard(memory)
-        result = float(memory.value[0]), memory.gradient.copy()
-        self._idle.append(memory)
-        return result
-
-    def _borrow(self) -> Memory:
+    def memory(self) -> Memory:
+        """Return buffers that no other caller uses, with the constants in place."""
         try:
             return self._idle.pop()
         except IndexError:
-            memory = Memory(self._layout, self.dim)
+            memory = Memory(self._layout, *self._sizes)
         for node, place in self._binary.constants.items():
-            memory.array(place)[...] = self._recording.constants[node]
+            memory.array(place)[...] = self.recording.constants[node]
         return memory
 
-    def _raise_guard(self, memory: Memory) -> None:
-        raise self._recording.flipped(memory.array(self._binary.outputs[1]).item())
+    def value_and_grad(self, point: np.ndarray) -> tuple[float, np.ndarray, int]:
+        """Return the value, the gradient and the status, which is -1 if either is not finite."""
+        memory = self.memory()
+        memory.point[:] = point
+        status = self._call["value_and_gradient"](*memory.arguments)
+        status = status and (int(memory.array(self._binary.outputs[1])) or -1)
+        result = float(memory.value[0]), memory.gradient.copy(), status
+        self._idle.append(memory)
+        return result
+
+    def outputs(self, points: np.ndarray) -> list[np.ndarray]:
+        """Return the recording's outputs at `points` `[N, size]`, each as `[N, *shape]`."""
+        points, memory = np.ascontiguousarray(points, dtype=np.float64), self.memory()
+        sources = [memory.array(place) for place in self._binary.outputs]
+        results = [np.empty((len(points), *source.shape)) for source in sources]
+        call, (table, _, _, value) = self._call["outputs"], memory.arguments
+        first, step = points.ctypes.data, 8 * points.shape[1]
+        for k in range(len(points)):
+            call(table, first + k * step, None, value)
+            for result, source in zip(results, sources, strict=True):
+                result[k] = source
+        self._idle.append(memory)
+        return results
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Native, (self.recording,)  # Machine code is for one processor.

@@ -1,92 +1,176 @@
-"""Runs a recording in torch again: folded, free of writes and of Python, and on any device."""
+"""Runs a recording in torch again: free of writes and of Python, on any device, for any batch.
+
+Each tensor is `[..., *shape]`, where `shape` is that of its node and the dimensions before it
+broadcast. A dimension along which a node is constant keeps size 1 until an operation needs more.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpnuts.compiler.primitives.gaussian import gaussian_log_density
-from gpnuts.compiler.trace.structure import Recording
+from gpnuts.compiler.graph import Shape
+from gpnuts.compiler.primitives import PRIMITIVES
+from gpnuts.compiler.scalars import STOP_GRADIENT
+from gpnuts.compiler.structure import Operation, Recording
+
+Step = Callable[..., Tensor]
 
 
-def replayer(recording: Recording, device: torch.device) -> Callable[[Tensor], list[Tensor]]:
-    """Return a function from the position to the value, the status and each report."""
-    constants = {k: torch.tensor(x, device=device) for k, x in recording.constants.items()}
+class Replay:
+    """A recording as a function from its inputs to its outputs, the status among them.
 
-    def replay(position: Tensor) -> list[Tensor]:
-        values = [position]
-        for place, operation in enumerate(recording.structure.operations[1:], 1):
-            shape = [recording.slots[size] for size in operation.shape]
-            inputs = [values[source] for source in operation.inputs]
-            if operation.op == "constant":
-                values.append(constants[place])
-            elif operation.op == "view":
-                starts = [recording.slots[start] for start in operation.offsets]
-                values.append(_view(inputs[0], shape, operation.static, starts))
-            else:
-                values.append(_RUN[operation.op](shape, operation.static, *inputs or [position]))
-        return [values[place] for place in recording.structure.outputs]
+    Attributes:
+        input_shapes: The shape of each input, without a batch.
+        result_shapes: Likewise for each output but the status.
+        has_guards: Whether the status can be other than 0.
+        largest: For each input, the most elements of a tensor that depends on it, without a batch.
+    """
 
-    return replay
+    def __init__(self, recording: Recording, device: torch.device) -> None:
+        self._recording, self._device = recording, device
+        operations, self._outputs = recording.structure.operations, recording.structure.outputs
+        self.input_shapes = [
+            recording.shape(k) for k, x in enumerate(operations) if x.op == "input"
+        ]
+        self.largest = [math.prod(shape) for shape in self.input_shapes]
+        self._held = list(self.input_shapes)  # The shapes, with 1 where a node is constant.
+        self._data: dict[int, Tensor] = {}
+        depends = [{k} for k in range(len(self.input_shapes))]
+        steps = {}
+        for place in range(len(depends), len(operations)):
+            step, sources = self._step(place, operations[place])
+            depends.append(set().union(*(depends[source] for source in sources)))
+            if not depends[place]:
+                self._data[place] = step(*(self._data[source] for source in sources))
+            elif sources:
+                steps[place] = step, sources
+            for k in depends[place]:
+                self.largest[k] = max(self.largest[k], math.prod(self._held[place]))
+        first, status, *others = self._outputs
+        self.result_shapes = [recording.shape(place) for place in (first, *others)]
+        self.has_guards = bool(depends[status])
+        # From the end: drop the steps that nothing reads, and free each tensor after its last use.
+        needed, self._steps = set(self._outputs), list[tuple[int, Step, Sequence[int], set[int]]]()
+        for place, (step, sources) in reversed(steps.items()):
+            if place in needed:
+                self._steps.insert(0, (place, step, sources, set(sources) - needed))
+                needed.update(sources)
+        self._data = {place: x for place, x in self._data.items() if place in needed}
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the outputs, in float64. Each has the batch of the inputs that it depends on."""
+        values = self._data | {k: x.double() for k, x in enumerate(inputs)}
+        for place, step, sources, finished in self._steps:
+            values[place] = step(*[values[source] for source in sources])
+            for source in finished:
+                del values[source]
+        return [_whole(values[place], self._recording.shape(place)) for place in self._outputs]
+
+    def _step(self, place: int, operation: Operation) -> tuple[Step, Sequence[int]]:
+        """Return what computes an operation, and the places of its arguments."""
+        recording, (op, _, sources, static, offsets) = self._recording, operation
+        shape = held = recording.shape(place)
+        step: Step
+        if op == "constant":
+            step = partial(torch.tensor, recording.constants[place], device=self._device)
+        elif op == "iota":
+            held = tuple(n if dim == static else 1 for dim, n in enumerate(shape))
+            step = partial(torch.arange(shape[static], device=self._device).double().view, held)
+        elif op == "view":
+            starts = [recording.slots[start] for start in offsets]
+            step, held = _view(self._held[sources[0]], shape, static, starts)
+        elif op == "pointwise":
+            held = np.broadcast_shapes(*(self._held[source] for source in sources))
+            step, sources = self._pointwise(static, sources)
+        else:
+            run = PRIMITIVES[op].replay if op in PRIMITIVES else partial(_RUN[op], shape)
+            shapes = [recording.shape(source) for source in sources]
+
+            def step(*operands: Tensor) -> Tensor:
+                return run(static, *map(_whole, operands, shapes))
+
+            if op in ("reshape", "take", "scatter"):
+                static = len(shapes[0] if op == "reshape" else shapes[1])
+        self._held.append(held)
+        return step, sources
+
+    def _pointwise(self, name: str, sources: tuple[int, ...]) -> tuple[Step, tuple[int, ...]]:
+        """Comparisons give booleans, which are cast only where arithmetic reads them."""
+        if name == "where":
+            test = self._recording.structure.operations[sources[0]]
+            if test.static == "lt" and test.inputs == (sources[2], sources[1]):
+                return lambda x, low: x.double().clamp_min(low.double()), test.inputs
+            return lambda c, x, y: torch.where(c.bool(), x.double(), y.double()), sources
+        if name == STOP_GRADIENT:
+            return Tensor.detach, sources
+        function = getattr(torch, name, None) or getattr(torch.ops.aten, name)
+        return lambda *operands: function(*[x.double() for x in operands]), sources
 
 
-def _view(x: Tensor, shape: list[int], axes: Any, starts: list[int]) -> Tensor:
-    index = tuple(
-        start if source is None else slice(start, start + step * shape[source], step)
-        for (source, step, _), start in zip(axes, starts, strict=True)
-    )
-    sources = [source for source, _, _ in axes if source is not None]
-    ordered = torch.einsum(x[index], sources, sorted(set(sources))) if sources else x[index]
-    return ordered.reshape([n if d in sources else 1 for d, n in enumerate(shape)]).expand(shape)
+def _whole(x: Tensor, shape: Shape) -> Tensor:
+    full = (*x.shape[: x.dim() - len(shape)], *shape)
+    return x.double() if x.shape == full else x.double().expand(full)
 
 
-def _pointwise(_: list[int], name: str, first: Tensor, *others: Tensor) -> Tensor:
-    return getattr(torch.ops.aten, name)(first != 0 if name == "where" else first, *others).double()
+def _view(held: Shape, shape: Shape, axes: Any, starts: list[int]) -> tuple[Step, Shape]:
+    """Return a step that slices, reorders and pads only if it must, and the shape it gives."""
+    index: list[int | slice] = []
+    sources = []
+    for size, (source, step, _), start in zip(held, axes, starts, strict=True):
+        if size == 1 or source is None:
+            index.append(0 if size == 1 else start)
+        else:
+            index.append(slice(start, start + step * shape[source], step))
+            sources.append(source)
+    result = tuple(n if dim in sources else 1 for dim, n in enumerate(shape))
+    is_whole, order = math.prod(result) == math.prod(held), sorted(set(sources))
+
+    def view(x: Tensor) -> Tensor:
+        batch = x.shape[: x.dim() - len(held)]
+        if sources != order:
+            x = torch.einsum(x[(..., *index)], [..., *sources], [..., *order])
+        elif not is_whole:
+            x = x[(..., *index)]
+        return x if x.shape == (*batch, *result) else x.reshape((*batch, *result))
+
+    return view, result
 
 
-def _iota(shape: list[int], dim: int, like: Tensor) -> Tensor:
-    numbers = torch.arange(shape[dim], dtype=like.dtype, device=like.device)
-    return numbers.reshape(-1, *[1] * (len(shape) - dim - 1)).expand(shape)
-
-
-def _reduce(_: list[int], static: tuple[str, tuple[int, ...]], x: Tensor) -> Tensor:
-    combine, dims = static
-    if combine == "mul":
+def _reduce(shape: Shape, static: tuple[str, tuple[int, ...]], x: Tensor) -> Tensor:
+    combine, dims = static[0], [dim - len(shape) for dim in static[1]]
+    if combine == "mul":  # The backward pass of `prod` branches on its values.
         sign = 1 - 2 * ((x < 0).sum(dims, keepdim=True) % 2)
         return sign * x.abs().log().sum(dims, keepdim=True).exp()
     return x.sum(dims, keepdim=True) if combine == "add" else x.detach().amax(dims, keepdim=True)
 
 
-def _cholesky(_: list[int], __: None, matrix: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(matrix.tril() + matrix.tril(-1).mT)
-    return factor.masked_fill((failed != 0)[..., None, None], math.nan)
+def _cat(shape: Shape, dim: int, *parts: Tensor) -> Tensor:
+    batch = np.broadcast_shapes(*(x.shape[: -len(shape)] for x in parts))
+    return torch.cat([x.expand(*batch, *[-1] * len(shape)) for x in parts], dim - len(shape))
 
 
-def _lu(shape: list[int], _: None, matrix: Tensor) -> Tensor:
-    last = torch.stack(torch.linalg.slogdet(matrix), -1).unsqueeze(-2)
-    padded = torch.nn.functional.pad(last, (0, shape[-1] - 2))
-    return torch.cat([torch.linalg.inv_ex(matrix).inverse, padded], -2)
+def _take(shape: Shape, rank: int, x: Tensor, index: Tensor) -> Tensor:
+    if index.dim() == rank:
+        return x[..., index.long()]
+    index = index.long().reshape(*index.shape[: index.dim() - rank], -1)
+    batch = np.broadcast_shapes(x.shape[:-1], index.shape[:-1])
+    return x.expand(*batch, -1).gather(-1, index.expand(*batch, -1)).view(*batch, *shape)
 
 
-def _gaussian(_: list[int], __: None, covariance: Tensor, residual: Tensor) -> Tensor:
-    normaliser = 0.5 * residual.shape[-1] * math.log(2 * math.pi)
-    return gaussian_log_density(covariance, residual) + normaliser
+def _scatter(shape: Shape, rank: int, x: Tensor, index: Tensor) -> Tensor:
+    flat = x.reshape(*x.shape[: x.dim() - rank], -1)
+    return flat.new_zeros(*flat.shape[:-1], *shape).index_add(-1, index.long().flatten(), flat)
 
 
 _RUN: dict[str, Callable[..., Tensor]] = {
-    "pointwise": _pointwise,
-    "iota": _iota,
+    "reshape": lambda shape, rank, x: x.reshape((*x.shape[: x.dim() - rank], *shape)),
     "reduce": _reduce,
-    "cholesky": _cholesky,
-    "lu": _lu,
-    "gaussian": _gaussian,
-    "reshape": lambda shape, _, x: x.reshape(shape),
-    "cat": lambda _, dim, *parts: torch.cat(parts, dim),
-    "take": lambda _, __, x, index: x[index.long()],
-    "scatter": lambda shape, _, x, index: x.new_zeros(shape).index_put((index.long(),), x, True),
-    "matmul": lambda _, __, left, right: left @ right,
-    "solve": lambda _, upper, matrix, x: torch.linalg.solve_triangular(matrix, x, upper=upper),
-    "distance": lambda _, __, x: (x.unsqueeze(-1) - x.unsqueeze(-2)).square().sum(-3),
+    "cat": _cat,
+    "take": _take,
+    "scatter": _scatter,
 }

@@ -1,18 +1,32 @@
 """The backward pass: one loop for each forward loop, which recomputes what it needs."""
 
 import dataclasses
+import math
 
-from gpnuts.compiler.native.program import Call, Expr, Loop, Program, Step, Store, number, walk
+from gpnuts.compiler.native.program import (
+    Call,
+    Expr,
+    Loop,
+    Program,
+    Step,
+    Store,
+    indices,
+    number,
+    walk,
+)
 from gpnuts.compiler.native.traversal import innermost
-from gpnuts.compiler.trace.aot import Formula
-from gpnuts.compiler.trace.structure import TraceInvalid
+from gpnuts.compiler.scalars import Formula, Gradients
+from gpnuts.compiler.structure import TraceInvalid
 
-Gradients = dict[str, list[Formula | None]]
+# Their slope is infinite at the edge of their domain, where a kernel's diagonal lies. It counts as
+# 0 there, as it does in the hooks and `autograd.Function`s with which torch code protects itself.
+_SINGULAR = ("sqrt", "pow", "asin", "acos", "acosh")
 
 
 def backward(program: Program, gradients: Gradients) -> list[Step]:
-    """Return the steps that add the gradient of the value to `program.position.adjoint`."""
-    steps: list[Step] = [Loop((), [Store(program.outputs[0].adjoint[()], number(1))])]
+    """Return the steps that add the gradient of the value to the adjoints of the active inputs."""
+    value = program.outputs[0]
+    steps: list[Step] = [Loop(value.shape, [Store(value.adjoint[indices(value.shape)], number(1))])]
     for step in reversed(program.steps[: program.ends[0]]):
         if isinstance(step, Call):
             steps += step.backward()
@@ -46,6 +60,8 @@ def _gradient_stores(store: Store, gradients: Gradients) -> list[Store]:
                 if formula is None:
                     raise TraceInvalid(f"The compiler lacks the gradient of {expr.op}.")
                 part = _substitute(formula, (flowing[expr], *expr.args))
+                if expr.op in _SINGULAR:
+                    part = Expr.of("where", Expr.of("lt", Expr.of("abs", part), math.inf), part, 0)
                 flowing[operand] = flowing[operand] + part if operand in flowing else part
     return stores
 

@@ -3,9 +3,6 @@
 Our matrices are row-major, so Fortran sees each one transposed. Flags are integers, 0 or 1.
 """
 
-import math
-
-from gpnuts.compiler.native import vector_math
 from gpnuts.compiler.native.llvm import (
     DOUBLE,
     INTEGER,
@@ -13,14 +10,13 @@ from gpnuts.compiler.native.llvm import (
     Function,
     Value,
     Variable,
-    call_shared,
 )
 
 _BLAS = ("dgemm", "dtrsm", "dtrsv")
 
 
 def fortran(f: Function, name: str, *arguments: Value | str | float) -> Value:
-    """Call by reference, and return whether LAPACK's trailing status tells of a failure."""
+    """Call by reference, and return LAPACK's trailing status, which is 0 after a success."""
 
     def reference(argument: Value | str | float) -> Value:
         if not isinstance(argument, Value):
@@ -38,7 +34,7 @@ def fortran(f: Function, name: str, *arguments: Value | str | float) -> Value:
         f.call(f"linalg.cython_blas.{name}", references)
     else:
         f.call(f"linalg.cython_lapack.{name}", [*references, status.address])
-    return status.get().differs(0)
+    return status.get()
 
 
 def _letter(flag: Value, when_set: str, otherwise: str) -> Value:
@@ -65,29 +61,3 @@ def divide(f: Function, factor: Value, target: Value, *sizes: Value) -> None:
         *(_letter(transposed, "T", "N"), "N", columns, rows, 1.0),
         *(factor, on_left.differs(0).select(rows, columns), target, columns),
     )
-
-
-def cholesky(f: Function, matrix: Value, n: Value) -> None:
-    """Replace the lower triangle by its factor, or the whole by NaN."""
-    with f.when(fortran(f, "dpotrf", "U", n, matrix, n)), f.loop(0, n * n) as k:
-        (matrix + k).store(math.nan)
-
-
-def invert(f: Function, matrix: Value, result: Value, pivots: Value, n: Value) -> None:
-    """Write the inverse, then the determinant's sign and log magnitude, into zeroed `result`."""
-    with f.loop(0, n) as k:
-        (result + k * (n + 1)).store(1.0)
-    is_singular = fortran(f, "dgesv", n, n, matrix, n, pivots, result, n)
-    sign, magnitude = result + n * n, result + n * n + 1
-    sign.store(1.0)
-    with f.loop(0, n) as k:
-        pivot = (matrix + k * (n + 1)).load()
-        row = pivots.element(k, "i32").load(kind="i32").cast("sext", INTEGER)
-        flips = row.differs(k + 1).select(-pivot, pivot) < 0.0
-        sign.store(flips.select(-sign.load(), sign.load()))
-        log = call_shared(vector_math.log, f.intrinsic("fabs", pivot), returns=True)
-        magnitude.store(magnitude.load() + log)
-    with f.when(is_singular):
-        sign.store(0.0)
-        with f.loop(0, n * n) as k:
-            (result + k).store(math.nan)

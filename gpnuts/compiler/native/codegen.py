@@ -1,21 +1,31 @@
-"""Compiles a structure into the two entry points that the native backend calls."""
+"""Compiles a structure into the entry points that the native backend calls."""
 
+import ctypes
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpnuts.compiler.cache import cached
 from gpnuts.compiler.native.backward import backward
 from gpnuts.compiler.native.jit import assemble, processor
 from gpnuts.compiler.native.llvm import BOOLEAN, INTEGER, POINTER, Function, Module, Value, Variable
 from gpnuts.compiler.native.loops import write_step
 from gpnuts.compiler.native.lowering import lower
 from gpnuts.compiler.native.memory import Array, Table
-from gpnuts.compiler.native.program import Buffer, Step
-from gpnuts.compiler.native.traversal import schedule
-from gpnuts.compiler.trace.aot import scalar_gradients
-from gpnuts.compiler.trace.structure import Structure
+from gpnuts.compiler.native.program import Buffer, Lowering, Step
+from gpnuts.compiler.native.traversal import plan_traversal
+from gpnuts.compiler.scalars import Gradients
+from gpnuts.compiler.structure import Structure
+
+SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
+"""`is_in_doubt = f(context, point, gradient, value)`.
+
+`point` holds all inputs end to end, and `gradient` receives those of the differentiated ones. A
+result is in doubt if a guard has failed, or if the value or the gradient is not finite.
+"""
+
+ENTRY_POINTS = ("value", "value_and_gradient", "outputs")
 
 _FLUSH_DENORMALS = 0x8040
 
@@ -24,14 +34,14 @@ _FLUSH_DENORMALS = 0x8040
 class Binary:
     """A compiled structure, which serves every size.
 
-    Both entry points have the type `SIGNATURE`, with a `Memory`'s table as their context.
-    `evaluate` gives the value and gradient. `report` gives the value and fills the reports.
+    Its `ENTRY_POINTS` have the type `SIGNATURE`, with a `Memory`'s table as their context. The
+    value is the first element of the first output. `outputs` leaves all of them in the memory.
 
     Attributes:
         code: The LLVM IR.
         imports: The functions of SciPy that it calls.
         constants: For each constant's place in the structure, its place in the table.
-        outputs: The places in the table of the value, the status and each report.
+        outputs: The places in the table of the structure's outputs.
     """
 
     code: str
@@ -42,11 +52,11 @@ class Binary:
     outputs: list[int]
 
 
-def build(structure: Structure) -> Binary:
+def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: Gradients) -> Binary:
     """Lower, differentiate and compile `structure`."""
-    program = lower(structure)
-    schedule(program)
-    backward_steps = backward(program, cached("scalar gradients", scalar_gradients))
+    program = lower(structure, primitives)
+    plan_traversal(program)
+    backward_steps = backward(program, gradients) if structure.differentiated else []
     module, table, names = Module(), Table(structure.slots), dict[Step, str]()
     for kind, steps in (("forward", program.steps), ("backward", backward_steps)):
         for count, step in enumerate(steps):
@@ -54,8 +64,8 @@ def build(structure: Structure) -> Binary:
             body = functools.partial(write_step, table=table, step=step)
             module.define(names[step], [(POINTER, 1)], body, public=False)
 
-    def entry(f: Function, *parameters: Value, with_gradient: bool) -> Value:
-        context, position, gradient, value = parameters
+    def entry(f: Function, *parameters: Value, name: str) -> Value:
+        context, point, gradient, value = parameters
 
         def read(place: int, kind: str = INTEGER) -> Value:
             return context.element(place, INTEGER).load(kind=kind)
@@ -67,25 +77,36 @@ def build(structure: Structure) -> Binary:
             for step in steps:
                 f.call(names[step], [context])
 
-        length, plain = read(program.position.shape[0]) * 8, f.constant(0, BOOLEAN)
+        def end_to_end(start: Value, buffers: list[Buffer]) -> Iterator[tuple[Value, Value, Value]]:
+            for buffer in buffers:
+                size = math.prod(map(read, buffer.shape), start=f.constant(1, INTEGER))
+                yield start, address(buffer), size
+                start += size
+
+        def is_finite(number: Value) -> Value:
+            return f.intrinsic("fabs", number) < math.inf
+
+        plain = f.constant(0, BOOLEAN)
         zeros = [read(table.zeroed, POINTER), f.constant(0, "i8"), read(table.zeroed + 1), plain]
         f.call("llvm.memset.p0.i64", zeros)
-        f.call("llvm.memcpy.p0.p0.i64", [address(program.position), position, length, plain])
+        for source, target, size in end_to_end(point, program.inputs):
+            f.call("llvm.memcpy.p0.p0.i64", [target, source, size * 8, plain])
         with _denormals_flushed(f):
-            run(program.steps[: program.ends[1 if with_gradient else -1]])
+            run(program.steps[: program.ends[-1 if name == "outputs" else 1]])
             value.store(result := address(program.outputs[0]).load())
-            is_finite = f.intrinsic("fabs", result) < float("inf")
-            if with_gradient:
-                with f.when(is_finite):
+            is_sound = Variable(is_finite(result) & address(program.outputs[1]).load().equals(0.0))
+            if name == "value_and_gradient":
+                adjoints = [program.inputs[k].adjoint for k in structure.differentiated]
+                with f.when(is_sound.get()):
                     run(backward_steps)
-                source = address(program.position.adjoint)
-                f.call("llvm.memcpy.p0.p0.i64", [gradient, source, length, plain])
-        # A divergence comes before the guards: an underflow can flip one without any branch.
-        return is_finite.select(address(program.outputs[1]).load(), 0.0).cast("fptosi", "i32")
+                for target, source, size in end_to_end(gradient, adjoints):
+                    with f.loop(0, size) as k:
+                        (target + k).store(slope := (source + k).load())
+                        is_sound.set(is_sound.get() & is_finite(slope))
+        return is_sound.get().select(f.constant(0, "i32"), 1)
 
-    for name in ("evaluate", "report"):
-        write_entry = functools.partial(entry, with_gradient=name == "evaluate")
-        module.define(name, [(POINTER, 1)] * 4, write_entry, public=True)
+    for name in ENTRY_POINTS:
+        module.define(name, [(POINTER, 1)] * 4, functools.partial(entry, name=name), public=True)
     code = str(module)
     return Binary(
         code=code,

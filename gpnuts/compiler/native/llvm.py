@@ -212,7 +212,7 @@ class Function:
         return self.call(f"llvm.{name}.{f'v{width}' * (width > 1)}f64", values, DOUBLE, width)
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
         counter = Variable(self.align(start, stop)[0])
         head, body, end = (self._fresh() for _ in range(3))
         self.lines += [f"br label %{head}", f"{head}:"]

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from gpnuts.compiler.native import blas, vector_math
+from gpnuts.compiler.native import vector_math
 from gpnuts.compiler.native.llvm import (
     DOUBLE,
     INTEGER,
@@ -27,9 +27,8 @@ from gpnuts.compiler.native.program import (
     walk,
 )
 from gpnuts.compiler.native.traversal import is_strided
-from gpnuts.compiler.operations import SPECIAL, VECTORISED
-from gpnuts.compiler.primitives import tiles
-from gpnuts.compiler.trace.structure import ONE
+from gpnuts.compiler.scalars import SPECIAL, STOP_GRADIENT, VECTORISED
+from gpnuts.compiler.structure import ONE
 
 
 def _as_double(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -44,6 +43,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("add", "iadd"), operator.add),
     **dict.fromkeys(("mul", "imul"), operator.mul),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "maximum")},
+    STOP_GRADIENT: lambda x: x,
     "sub": operator.sub,
     "neg": operator.neg,
     "div": lambda x, y: x / y if y.width >= x.width else x * (1.0 / y),
@@ -82,9 +82,7 @@ class _Writer:
     def call(self, step: Call) -> None:
         with self._outer_loops(step.shape):
             arguments = [self._evaluate(argument) for argument in step.arguments]
-            call_shared(
-                getattr(tiles, step.routine, None) or getattr(blas, step.routine), *arguments
-            )
+            call_shared(step.routine, *arguments)
 
     def loop(self, step: Loop) -> None:
         # Twice the usual width hides the latency of exp and sqrt where most time is spent.

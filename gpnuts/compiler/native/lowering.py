@@ -3,13 +3,14 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from gpnuts.compiler.native.program import (
     Buffer,
     Element,
     Expr,
     Index,
+    Lowering,
     Program,
     Slots,
     indices,
@@ -17,31 +18,33 @@ from gpnuts.compiler.native.program import (
     number,
     slot,
 )
-from gpnuts.compiler.primitives import steps
-from gpnuts.compiler.trace.structure import ONE, Operation, Structure
+from gpnuts.compiler.structure import ONE, Operation, Structure
 
 _MAX_FUSED_DEPTH = 48  # Bounds Python's recursion, whatever the length of the graph.
 _NEUTRAL = {"mul": 1.0, "maximum": -math.inf}
 
 
-def lower(structure: Structure) -> Program:
+def lower(structure: Structure, primitives: Mapping[str, Lowering]) -> Program:
     """Return the forward pass of `structure`."""
-    operations = structure.operations
-    program = Program(Buffer.row_major(operations[0].shape, active=True))
+    operations, program, lowerings = structure.operations, Program(), {**_STORED, **primitives}
     stored = _stored_pointwise(structure)
-    elements: list[Element] = [program.position.__getitem__]
+    elements: list[Element] = []
     for place, operation in enumerate(operations):
         inputs = [elements[source] for source in operation.inputs]
         shapes = [operations[source].shape for source in operation.inputs]
-        if operation.op == "constant":
+        if operation.op == "input":
+            is_active = place in structure.differentiated
+            program.inputs.append(Buffer.row_major(operation.shape, active=is_active))
+            elements.append(program.inputs[-1].__getitem__)
+        elif operation.op == "constant":
             program.constants[place] = Buffer(operation.shape)
             elements.append(program.constants[place].__getitem__)
         elif operation.op in _FUSED:
             element = functools.cache(functools.partial(_FUSED[operation.op], operation, inputs))
             buffer = program.store(element, Buffer(operation.shape)) if place in stored else None
             elements.append(buffer.__getitem__ if buffer else element)
-        elif place:
-            elements.append(_STORED[operation.op](program, operation, inputs, shapes).__getitem__)
+        else:
+            elements.append(lowerings[operation.op](program, operation, inputs, shapes).__getitem__)
         # Each output is stored as early as its turn allows, so that the value's steps come first.
         while len(program.outputs) < len(structure.outputs):
             if (output := structure.outputs[len(program.outputs)]) > place:
@@ -127,15 +130,4 @@ def _reduce(program: Program, op: Operation, inputs: list[Element], shapes: list
     return result
 
 
-_STORED: dict[str, Callable[[Program, Operation, list[Element], list[Slots]], Buffer]] = {
-    "reshape": _reshape,
-    "cat": _cat,
-    "scatter": _scatter,
-    "reduce": _reduce,
-    "matmul": steps.matmul,
-    "cholesky": steps.cholesky,
-    "solve": steps.solve,
-    "lu": steps.lu,
-    "distance": steps.distance,
-    "gaussian": steps.gaussian,
-}
+_STORED = {"reshape": _reshape, "cat": _cat, "scatter": _scatter, "reduce": _reduce}

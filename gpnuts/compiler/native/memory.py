@@ -1,4 +1,4 @@
-"""Where a program's buffers lie in a chain's memory, and the table that tells the machine code.
+"""Where a program's buffers lie in memory, and the table that tells the machine code.
 
 The table holds the recording's slots, then the address and length of the zeroed region, then
 each buffer's address followed by its strides.
@@ -79,22 +79,22 @@ class Layout:
 
 
 class Memory:
-    """One chain's buffers.
+    """The buffers of one caller. Callers with their own may run side by side.
 
     Attributes:
         address: Of the table.
-        arguments: For a call from Python: the addresses of the table, `position`, `gradient`
-            and `value`.
+        arguments: For a call from Python: the addresses of the table, `point`, `gradient` and
+            `value`.
     """
 
-    def __init__(self, layout: Layout, dim: int) -> None:
+    def __init__(self, layout: Layout, inputs: int, gradients: int) -> None:
         self._layout = layout
         block = np.zeros(layout.size)
         self._block = block[-block.ctypes.data // 8 % _LINE :]
         self._table = table = np.array(layout.entries, dtype=np.int64)
         table[layout.addresses] = 8 * table[layout.addresses] + self._block.ctypes.data
-        self.position, self.gradient, self.value = np.empty(dim), np.empty(dim), np.empty(1)
-        self.arguments = [x.ctypes.data for x in (table, self.position, self.gradient, self.value)]
+        self.point, self.gradient, self.value = np.empty(inputs), np.empty(gradients), np.empty(1)
+        self.arguments = [x.ctypes.data for x in (table, self.point, self.gradient, self.value)]
         self.address = self.arguments[0]
 
     def array(self, place: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from gpnuts.compiler.trace.structure import ONE
+from gpnuts.compiler.structure import ONE, Operation
 
 Slots = tuple[int, ...]
 """A shape, as the slots that hold its sizes."""
@@ -16,11 +16,11 @@ Slots = tuple[int, ...]
 
 @dataclass(eq=False)
 class Buffer:
-    """An array in a chain's memory.
+    """An array in a `Memory`.
 
     Attributes:
-        order: Its dimensions from slowest to fastest; empty until the scheduler has chosen.
-        padded: Whether its matrices have the spare rows and columns that `routines` need.
+        order: Its dimensions from slowest to fastest; empty until `traversal` has chosen.
+        padded: Whether its matrices have the spare rows and columns that tiles need.
         zeroed: Whether each evaluation starts by clearing it.
         active: Whether the gradient flows through it.
         base: The buffer whose memory it shares.
@@ -41,7 +41,7 @@ class Buffer:
 
     @cached_property
     def adjoint(self) -> Buffer:
-        """The gradient of the potential with respect to this buffer."""
+        """The gradient of the value with respect to this buffer."""
         base = self.base and self.base.adjoint
         return Buffer(self.shape, self.order, self.padded, zeroed=True, base=base)
 
@@ -172,15 +172,19 @@ class Loop:
 
 @dataclass(eq=False)
 class Call:
-    """Calls one of `routines` at every index of the batch `shape`.
+    """Calls a routine at every index of the batch `shape`.
 
     Attributes:
+        routine: Writes the body of an LLVM function, given that function and its parameters.
+        may_skip_lower_triangle: Whether its first argument is a symmetric result, and its last
+            says whether all of that is needed.
         backward: Makes the steps that carry the gradient of its result to its operands.
     """
 
     shape: Slots
-    routine: str
+    routine: Callable[..., None]
     arguments: list[Expr]
+    may_skip_lower_triangle: bool = False
     backward: Callable[[], list[Step]] = list
 
 
@@ -192,12 +196,13 @@ class Program:
     """The forward pass.
 
     Attributes:
+        inputs: The buffer of each input.
         steps: In order. The first `ends[k]` of them give `outputs[k]`.
-        outputs: The value, the status and each report.
+        outputs: As in the structure.
         constants: The buffer of each constant, by its place in the structure.
     """
 
-    position: Buffer
+    inputs: list[Buffer] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
@@ -215,3 +220,7 @@ class Program:
         index = indices(buffer.shape)
         self.loop(buffer.shape, buffer[index], element(index))
         return buffer
+
+
+Lowering = Callable[[Program, Operation, list[Element], list[Slots]], Buffer]
+"""Takes an operation with the elements and shapes of its inputs, and stores its result."""

@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 from gpnuts.compiler.native.program import Buffer, Call, Expr, Loop, Program, integer
-from gpnuts.compiler.trace.structure import ONE
+from gpnuts.compiler.structure import ONE
 
 
-def schedule(program: Program) -> None:
+def plan_traversal(program: Program) -> None:
     """Complete the loops and buffers of a forward pass."""
     _spread_triangles(program)
     loops = [step for step in reversed(program.steps) if isinstance(step, Loop)]
@@ -52,7 +52,7 @@ def _spread_triangles(program: Program) -> None:
         needed[output].add(None)
     for step in reversed(program.steps):
         if isinstance(step, Call):
-            if step.routine == "distance":
+            if step.may_skip_lower_triangle:
                 result = step.arguments[0].data
                 if needed[result] == {(len(result.shape) - 2, len(result.shape) - 1)}:
                     step.arguments[-1] = integer(False)

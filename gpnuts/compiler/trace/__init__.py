@@ -1,0 +1,1 @@
+"""From a torch function to a graph: its forward pass, and autograd's formulas for its parts."""

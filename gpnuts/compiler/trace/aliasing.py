@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpnuts.compiler import graph as g
 from gpnuts.compiler.graph import Graph, Node
-from gpnuts.compiler.primitives import matrices as la
+from gpnuts.compiler.primitives.distance import fill_diagonal
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 """A tensor's shape, strides and offset in its storage."""
@@ -38,7 +38,7 @@ class _Contents:
 
 
 class Storages:
-    """Tracks the storages whose values depend on the position. All others are data."""
+    """Tracks the storages whose values depend on an input. All others are data."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -86,7 +86,7 @@ class Storages:
             self.define(data, self.snapshot(data))
         contents = self._live[storage]
         if whole_layout := contents.diagonal_of.get(layout):
-            whole = la.fill_diagonal(contents.views[whole_layout], node)
+            whole = fill_diagonal(contents.views[whole_layout], node)
         else:
             whole_layout, whole, places = contents.places(capacity)
             written = torch.arange(whole.size, whole.size + node.size, device="cpu")

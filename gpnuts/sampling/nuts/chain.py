@@ -95,9 +95,9 @@ class Runner:
         visited = np.empty((min(num_draws, MAX_TRAJECTORIES), POINTS_PER_TRAJECTORY, 2, dim))
         table = np.empty((num_draws, len(kernel.STATISTICS)))
         evaluator, attempts = self._evaluator, chain.jumps.attempts
-        addresses = evaluator.address, evaluator.value_address, evaluator.context
+        addresses = evaluator.address, evaluator.value_address, evaluator.fallback_address
         step_size = kernel.compiled_run()(
-            (*addresses, self._monitor.cells, float(power)),
+            (*addresses, evaluator.context, self._monitor.cells, float(power)),
             tuple(np.array(part, order="C") for part in chain.metric),
             tuple(np.array(part, order="C") for part in chain.jumps),
             attempts,

@@ -91,11 +91,12 @@ def stretch(vector: ndarray, metric: tuple) -> None:
 @helper
 def evaluate_value(function: int, potential: tuple, point: ndarray, numbers: ndarray) -> bool:
     """Call one of the potential's functions at a point's position; return whether that worked."""
-    _, _, context, monitor, power = potential
-    position, gradient = point[POSITION], point[GRADIENT]
-    status: int = call(  # type: ignore[call-arg]  # Numba supplies the first argument.
-        function, context, position.ctypes.data, gradient.ctypes.data, numbers.ctypes.data
-    )
+    _, _, fallback, context, monitor, power = potential
+    position, gradient = point[POSITION].ctypes.data, point[GRADIENT].ctypes.data
+    # Numba supplies the first argument of `call`.
+    status: int = call(function, context, position, gradient, numbers.ctypes.data)  # type: ignore
+    if status != 0:
+        status = call(fallback, context, position, gradient, numbers.ctypes.data)  # type: ignore
     numbers[VALUE] *= power
     return status == 0 and monitor[STOP] == 0
 
@@ -103,7 +104,7 @@ def evaluate_value(function: int, potential: tuple, point: ndarray, numbers: nda
 @helper
 def evaluate(potential: tuple, metric: tuple, point: ndarray, numbers: ndarray) -> bool:
     """Fill in the value and gradients at a point's position; return whether that worked."""
-    function, _, _, _, power = potential
+    function, _, _, _, _, power = potential
     worked = evaluate_value(function, potential, point, numbers)
     for i in range(point.shape[1]):
         point[WHITE_GRADIENT, i] = power * metric[0][i] * point[GRADIENT, i]
@@ -308,8 +309,8 @@ def run(
     """Make one transition for each row of `positions`, from the candidate of block 0.
 
     Args:
-        potential: The addresses of the C function, of its twin that may leave the gradient out,
-            and of their context; a monitor's cells; and the power of the density to sample.
+        potential: The four addresses of an `Evaluator`, a monitor's cells, and the power of the
+            density to sample.
         metric: The fields of a `Metric`.
         jumps: The fields of a `Jumps`.
         attempts: How many jumps to try before each transition.
@@ -342,7 +343,7 @@ def run(
         for i, value in enumerate(blocks[0, CANDIDATE, POSITION]):
             travel[i] += (value - positions[draw, i]) * (value - positions[draw, i])
             positions[draw, i] = value
-        potential[3][TRANSITIONS] += 1
+        potential[4][TRANSITIONS] += 1
         if target_accept == 0.0:
             continue
         acceptance = statistics[draw, ACCEPTANCE_RATE]
@@ -361,7 +362,7 @@ def compiled_run() -> Callable[..., float]:
     """Return `run` as machine code, from Numba's disk cache where that can be used."""
     vector, matrix, hypercube = (types.Array(types.float64, rank, "C") for rank in (1, 2, 4))
     signature = (
-        types.Tuple((types.int64, types.int64, types.int64, types.int64[::1], types.float64)),
+        types.Tuple((*[types.int64] * 4, types.int64[::1], types.float64)),
         types.Tuple((vector, matrix, vector)),
         types.UniTuple(matrix, 4),
         types.int64,

@@ -12,13 +12,13 @@ from gpytorch.means import ConstantMean, LinearMean
 from scipy import stats
 
 import gpnuts
-from gpnuts.adapters.adapter import Adapter
 from gpnuts.adapters.priors.defaults import median
 from gpnuts.world import FlatPotential
 from tests.adapters.helpers import (
     LENGTHSCALE,
     NOISE,
     PlainGP,
+    adapter_of,
     assert_log_density,
     data,
     gaussian,
@@ -71,7 +71,7 @@ def test_a_change_of_units_only_shifts_the_density(kernel):
     for x_unit, y_unit in (1, 1), (1e3, 1e-2):
         likelihood = GaussianLikelihood(noise_constraint=Positive())
         model = PlainGP(x_unit * X, y_unit * Y[:, 0], kernel(), likelihood, LinearMean(3))
-        posterior = Adapter(model).posterior
+        posterior = adapter_of(model).posterior
         center = posterior.position(
             {s.parameter: median(s.default) for s in posterior.sites.values()}
         )

@@ -56,7 +56,7 @@ def test_auto_stays_native_if_the_gpu_cannot_be_compiled_for(monkeypatch):
     def density(x):
         return -compiler.gaussian_log_density(x.exp().diag(), x), []
 
-    monkeypatch.setattr(compiler, "InductorPotential", fail)
+    monkeypatch.setattr(inductor.Inductor, "__init__", fail)
     assert compile_density(density, np.zeros(599), device="cuda").backend == "native"
     with pytest.warns(gpnuts.GPNutsWarning, match="No Triton"):
         assert compile_density(density, np.zeros(600), device="cuda").backend == "native"

@@ -89,7 +89,7 @@ def invariance(skewed, step_size, max_depth, bug=None):
     before = target.exact(rng, 10**6)
     after, function = before.copy(), target.evaluator()
     one_transition_each(bug)(
-        (function.address, function.address, function.context, np.zeros(2, dtype=np.int64), 1.0),
+        (*[function.address] * 3, function.context, np.zeros(2, dtype=np.int64), 1.0),
         tuple(random_metric(rng, 3, rank=1)),
         step_size,
         rng,

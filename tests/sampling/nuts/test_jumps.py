@@ -48,7 +48,7 @@ def jump_once(module):
     jumps = estimate_jumps([target.exact(rng, 20) + 0.4], np.array([0, 99, 0.1]), metric)
     assert len(jumps.readers) == 2
     after, function = before.copy(), target.evaluator()
-    potential = function.address, function.address, function.context, np.zeros(2, np.int64), 1.0
+    potential = *[function.address] * 3, function.context, np.zeros(2, np.int64), 1.0
     arrays = tuple(map(np.ascontiguousarray, jumps))
     move(potential, tuple(metric), arrays, rng, np.empty((2, 3, 5, 3)), np.empty((2, 3)), after)
     return moment_change(target, before, after)

@@ -12,9 +12,12 @@ from gpnuts.errors import GPNutsError
 ONE = 0
 """The slot that always holds 1. Every other size and offset has a slot of its own."""
 
+SINGULAR = -2
+"""The status where all guards hold, but a Gaussian's covariance has a pivot of at most 0."""
+
 
 class TraceInvalid(GPNutsError):
-    """The compiled code does not, or cannot, compute what the model's Python computes."""
+    """The compiled code does not, or cannot, compute what the function's Python computes."""
 
 
 class Operation(NamedTuple):
@@ -31,13 +34,16 @@ class Structure(NamedTuple):
     """All that the compiler sees, and so the key to its cache.
 
     Attributes:
-        operations: In order of evaluation; the first is the position.
-        outputs: The places of the value, the status and each report.
+        operations: In order of evaluation; the inputs come first.
+        outputs: The places of the first output, the status and the other outputs. The status is 0
+            or `SINGULAR` while all guards hold.
+        differentiated: The inputs that the first output is differentiated by.
         slots: The number of slots.
     """
 
     operations: tuple[Operation, ...]
     outputs: tuple[int, ...]
+    differentiated: tuple[int, ...]
     slots: int
 
 
@@ -49,15 +55,20 @@ class Recording:
         structure: What was computed.
         slots: The sizes and offsets that it was computed with.
         constants: The data, folded as far as it goes, by place in the structure.
-        report_shapes: The shape of each report.
         guards: Status k means that the line `guards[k - 1]` would now read another value.
+        has_own_gradients: Whether an `autograd.Function` or a hook took part. A recording has the
+            gradient of the forward pass in their place.
     """
 
     structure: Structure
     slots: list[int]
     constants: dict[int, np.ndarray]
-    report_shapes: list[Shape]
     guards: list[str]
+    has_own_gradients: bool
+
+    def shape(self, place: int) -> Shape:
+        """Return the shape of an operation's result."""
+        return tuple(self.slots[size] for size in self.structure.operations[place].shape)
 
     @property
     def largest_gaussian(self) -> int:
@@ -66,13 +77,20 @@ class Recording:
         residuals = (operations[x.inputs[1]] for x in operations if x.op == "gaussian")
         return max((self.slots[residual.shape[-1]] for residual in residuals), default=0)
 
-    def flipped(self, status: float) -> TraceInvalid:
-        """Return the error for a status other than 0."""
+    def guard_error(self, status: float) -> TraceInvalid:
+        """Return the error for a status above 0."""
         line = self.guards[int(status) - 1]
         return TraceInvalid(f"Python reads or branches on a sampled value at {line}.")
 
     @classmethod
-    def of(cls, position: Node, outputs: Sequence[Node], guards: list[str]) -> "Recording":
+    def of(
+        cls,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        differentiated: Sequence[int],
+        guards: list[str],
+        has_own_gradients: bool,
+    ) -> "Recording":
         """Collect what `outputs` need."""
         places: dict[Node, int] = {}
         operations: list[Operation] = []
@@ -82,7 +100,7 @@ class Recording:
             slots.append(number)
             return len(slots) - 1
 
-        pending = [*reversed(outputs), position]
+        pending = [*reversed(outputs), *reversed(inputs)]
         while pending:
             node = pending[-1]
             if waiting := [source for source in node.inputs if source not in places]:
@@ -104,5 +122,6 @@ class Recording:
                     tuple(map(slot, node.offsets)),
                 )
             )
-        structure = Structure(tuple(operations), tuple(places[x] for x in outputs), len(slots))
-        return cls(structure, slots, constants, [x.shape for x in outputs[2:]], guards)
+        results = tuple(places[x] for x in outputs)
+        structure = Structure(tuple(operations), results, tuple(differentiated), len(slots))
+        return cls(structure, slots, constants, guards, has_own_gradients)

@@ -1,22 +1,30 @@
-"""The private names of torch that the compiler relies on."""
+"""The private names of torch that gpnuts relies on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 Overload = Any
 """An ATen operation, such as `torch.ops.aten.add.Tensor`."""
 
 
 class DispatchMode(TorchDispatchMode):
-    """Sees every ATen operation, as `make_fx` does, but without the seconds of loading Dynamo."""
+    """Sees this thread's ATen operations, as `make_fx` does, but does not load Dynamo."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    # Torch's own methods also set flags for Dynamo, which all threads share.
+    def __enter__(self) -> Self:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _pop_mode()
 
 
 def written_arguments(func: Overload) -> list[tuple[int, str]]:
@@ -42,6 +50,19 @@ def decomposition(func: Overload) -> Callable[..., Any] | None:
     if func.namespace == "prims":
         return getattr(func, "impl_aten", None)
     return decomposition_table.get(func)
+
+
+def is_in_own_function() -> bool:
+    """Return whether the `forward` of an `autograd.Function` is running.
+
+    It turns off both kinds of differentiation, where `torch.no_grad` turns off only one.
+    """
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def argument_names(func: Overload) -> list[str]:
+    """Return the names of all of an operation's arguments."""
+    return [argument.name for argument in func._schema.arguments]
 
 
 def compile_with_inductor(graph: torch.fx.GraphModule, example: torch.Tensor) -> Callable[..., Any]:
