@@ -109,7 +109,7 @@ class Walls:
 
 
 @dataclass
-class Chart:
+class CoordinateMap:
     """Which map each element of a parameter uses. The bounds may move, but not come and go.
 
     Attributes:
@@ -125,8 +125,8 @@ class Chart:
     walls: Walls | None = None
 
     @classmethod
-    def between(cls, lower: Tensor, upper: Tensor) -> "Chart":
-        """The chart for bounds like these, each with the parameter's shape."""
+    def between(cls, lower: Tensor, upper: Tensor) -> "CoordinateMap":
+        """The map for bounds like these, each with the parameter's shape."""
         pattern = lower.isfinite() + 2 * upper.isfinite()
         maps = (_Unbounded, _Above, _Below, _Between)
         kinds = {maps[index]: pattern == index for index in pattern.unique().tolist()}
@@ -136,9 +136,9 @@ class Chart:
 class Bounds(constraints.Constraint):
     """An elementwise interval, for which `biject_to` gives the sampler's coordinates."""
 
-    def __init__(self, lower: Tensor, upper: Tensor, chart: Chart | None = None) -> None:
+    def __init__(self, lower: Tensor, upper: Tensor, mapping: CoordinateMap | None = None) -> None:
         self.lower_bound, self.upper_bound = lower, upper
-        self.chart = chart or Chart.between(lower, upper)
+        self.mapping = mapping or CoordinateMap.between(lower, upper)
 
     def check(self, value: Tensor) -> Tensor:
         """Whether each element lies within the bounds."""
@@ -159,32 +159,32 @@ class Coordinates(Transform):
 
     def log_abs_det_jacobian(self, coordinate: Tensor, value: Tensor) -> Tensor:
         """The log slope of each element."""
-        if (walls := self.codomain.chart.walls) is None:
+        if (walls := self.codomain.mapping.walls) is None:
             return self._apply("log_slope", coordinate)
         return self._apply("log_slope", walls.value(coordinate)) + walls.log_slope(coordinate)
 
     def _call(self, coordinate: Tensor) -> Tensor:
-        walls = self.codomain.chart.walls
+        walls = self.codomain.mapping.walls
         return self._apply("value", walls.value(coordinate) if walls else coordinate)
 
     def _inverse(self, value: Tensor) -> Tensor:
-        coordinate, walls = self._apply("coordinate", value), self.codomain.chart.walls
+        coordinate, walls = self._apply("coordinate", value), self.codomain.mapping.walls
         return walls.coordinate(coordinate) if walls else coordinate
 
     def _apply(self, function: str, argument: Tensor) -> Tensor:
         lower, upper = self.codomain.lower_bound, self.codomain.upper_bound
-        chart = self.codomain.chart
-        if len(chart.kinds) > 1:
+        mapping = self.codomain.mapping
+        if len(mapping.kinds) > 1:
             # Each map then runs on all elements, and infinities would spoil its gradient.
             lower, upper = lower.clamp(min=-1e300), upper.clamp(max=1e300)
         extras = {
-            _Unbounded: (chart.center, chart.scale),
+            _Unbounded: (mapping.center, mapping.scale),
             _Above: (lower,),
             _Below: (upper,),
             _Between: (lower, upper),
         }
         result = argument
-        for index, (kind, mask) in enumerate(chart.kinds.items()):
+        for index, (kind, mask) in enumerate(mapping.kinds.items()):
             part = getattr(kind, function)(argument, *extras[kind])
             result = torch.where(mask, part, result) if index else part
         return result

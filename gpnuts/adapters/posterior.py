@@ -21,7 +21,7 @@ from gpnuts.adapters.parameters import (
     load,
 )
 from gpnuts.adapters.priors.assignment import assign_priors, read_by
-from gpnuts.adapters.priors.conditionals import Law, Site
+from gpnuts.adapters.priors.conditionals import Site, UnnormalisedDensity
 from gpnuts.adapters.priors.defaults import Defaults, is_cyclic
 from gpnuts.adapters.priors.monotone import Values
 from gpnuts.adapters.priors.terms import PriorTerm
@@ -92,8 +92,8 @@ class Posterior:
             for p in probes:
                 own, limits = defaults[self._marginal_of[p]], (p.lower, p.upper)
                 limits = limits if p in touched else own.limits(p, p in floorless)
-                links, unclaimed = assignment.on(p), assignment.unclaimed(p)
-                self.sites[p.name] = Site(p, links, own(p), unclaimed, probes, limits)
+                monotones, without_density = assignment.on(p), assignment.without_density(p)
+                self.sites[p.name] = Site(p, monotones, own(p), without_density, probes, limits)
         learned = {path: model.get_buffer(path).clone() for path in sorted(learned_buffers(model))}
         self._declare(probes)  # This runs the model at other values.
         moving = [path for path, x in learned.items() if not x.equal(model.get_buffer(path))]
@@ -154,7 +154,7 @@ class Posterior:
 
         @random_variable
         def hyperparameter(name: str) -> Distribution:
-            return self.sites[name].law(read(self.sites[name].parents))
+            return self.sites[name].distribution(read(self.sites[name].parents))
 
         @random_variable
         def targets(index: int) -> Distribution:
@@ -164,13 +164,15 @@ class Posterior:
         @random_variable
         def factor(name: str) -> Distribution:
             values = read(self.factors[terms[name]])
-            return Law(nothing, constraints.real, partial(_factor, terms[name], values))
+            return UnnormalisedDensity(
+                nothing, constraints.real, partial(_factor, terms[name], values)
+            )
 
         @random_variable
         def added_loss(index: int) -> Distribution:
             targets(index)  # Its forward pass leaves the terms on the model.
             log_prob = self.marginals[index].added_loss()
-            return Law(nothing, constraints.real, lambda _: log_prob)
+            return UnnormalisedDensity(nothing, constraints.real, lambda _: log_prob)
 
         self.targets = [targets(index) for index in range(len(self.marginals))]
         self.nodes = {parameter: hyperparameter(parameter.name) for parameter in probes}

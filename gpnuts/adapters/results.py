@@ -11,7 +11,7 @@ from gpnuts.adapters import batches
 from gpnuts.adapters.posterior import Posterior
 from gpnuts.adapters.priors.conditionals import Site
 from gpnuts.adapters.priors.descriptions import describe
-from gpnuts.adapters.priors.monotone import Link
+from gpnuts.adapters.priors.monotone import MonotonePrior
 from gpnuts.adapters.priors.simulation import prior_samples
 from gpnuts.adapters.quantities import BUFFER, DERIVED, NATURAL, SHOWN, Key
 from gpnuts.hyperposterior import PriorInfo, Role
@@ -86,22 +86,22 @@ def priors(whole: Posterior) -> dict[str, PriorInfo]:
 
 def _sampled(whole: Posterior, site: Site) -> PriorInfo:
     factors = [term for term, used in whole.factors.items() if site.parameter in used]
-    words = list(map(_describe_link, site.links))
+    words = list(map(_describe_monotone, site.monotones))
     if site.uses_default:
         words.insert(0, describe(site.default))
     words += [f"{describe(term.prior)} as a factor" for term in factors]
     role: Role = "default"
-    if any(link.is_claim for link in site.links):
+    if any(monotone.is_density for monotone in site.monotones):
         role = "user"
     elif factors:
         role = "factor"
     return PriorInfo(role, ", times ".join(words), _bound(site.bounds[0]), _bound(site.bounds[1]))
 
 
-def _describe_link(link: Link) -> str:
-    function = "" if link.source is None else " on a function of it"
-    given = ", ".join(parent.attribute for parent in link.parents)
-    return describe(link.term.prior) + function + (f" given {given}" if given else "")
+def _describe_monotone(monotone: MonotonePrior) -> str:
+    function = "" if monotone.source is None else " on a function of it"
+    given = ", ".join(parent.attribute for parent in monotone.parents)
+    return describe(monotone.term.prior) + function + (f" given {given}" if given else "")
 
 
 def _bound(bound: Tensor) -> float | Tensor:

@@ -18,7 +18,7 @@ def remember(whole: Posterior, parts: list[Posterior], states: list[State]) -> d
     """Return `Hyperposterior.warm`: each part's sampler state, and the coordinates it is in."""
     frames = [
         {
-            name: torch.stack([site.chart.center, site.chart.scale]).numpy()
+            name: torch.stack([site.mapping.center, site.mapping.scale]).numpy()
             for name, site in part.sites.items()
         }
         for part in parts
@@ -48,12 +48,14 @@ def resume(whole: Posterior, parts: list[Posterior], earlier: Hyperposterior) ->
     for part, frames in zip(parts, earlier.warm["frames"], strict=True):
         for name, site in part.sites.items():
             center, scale = torch.tensor(frames[name])
-            chart = site.chart
+            mapping = site.mapping
             # After a change of units the new frame is better: it moves along with the posterior.
-            near = ((chart.center - center).abs() < scale) & ((chart.scale / scale).log().abs() < 1)
-            chart.center, chart.scale = (
-                center.where(near, chart.center),
-                scale.where(near, chart.scale),
+            near = ((mapping.center - center).abs() < scale) & (
+                (mapping.scale / scale).log().abs() < 1
+            )
+            mapping.center, mapping.scale = (
+                center.where(near, mapping.center),
+                scale.where(near, mapping.scale),
             )
     bounds = earlier.warm.get("bounds", [{}] * len(parts))  # A saved fit may have none.
     return list(map(_within_new_bounds, parts, earlier.warm["states"], bounds))
@@ -64,7 +66,7 @@ def _limited(part: Posterior) -> dict[str, Site]:
     return {
         name: site
         for name, site in part.sites.items()
-        if not site.links
+        if not site.monotones
         and not all(map(torch.equal, site.bounds, (site.parameter.lower, site.parameter.upper)))
     }
 

@@ -40,10 +40,10 @@ def candidates(
     # A factor of zeros is a stationary point, which no gradient leaves.
     for parameter in filter(_is_random, typical):
         if parameter.attribute.endswith("covar_factor"):
-            scale = next(site.chart.scale for site in sites if site.parameter is parameter)
+            scale = next(site.mapping.scale for site in sites if site.parameter is parameter)
             identity = torch.eye(*parameter.shape[-2:])
             own[parameter] = typical[parameter] = typical[parameter] + scale * (identity + 0.2)
-    guess = own | {site.parameter: typical[site.parameter] for site in sites if not site.links}
+    guess = own | {site.parameter: typical[site.parameter] for site in sites if not site.monotones}
     rough = _rescaled(typical, lengthscale=0.15)
     noisy = _rescaled(rough, noise=20.0, task_noises=20.0)
     cyclic = [parameter for parameter in typical if is_cyclic(parameter)]

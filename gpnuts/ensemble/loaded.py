@@ -176,14 +176,14 @@ def _given_transform(transform: Any, pyro_model: Any) -> Any:
         return None
     if isinstance(transform, ChainedInputTransform) and len(transform) > 1:
         given, *added = transform.values()
-        if all(_was_loaded(link, pyro_model) for link in added):
+        if all(_was_loaded(step, pyro_model) for step in added):
             return _given_transform(given, pyro_model)
     return transform
 
 
 def _was_loaded(transform: Any, pyro_model: Any) -> bool:
     if isinstance(transform, ChainedInputTransform):
-        return all(_was_loaded(link, pyro_model) for link in transform.values())
+        return all(_was_loaded(step, pyro_model) for step in transform.values())
     if isinstance(transform, Normalize) and isinstance(pyro_model, LinearPyroModel):
         return bool((transform.coefficient == 1).all() and (transform.offset == 0.5).all())
     return isinstance(transform, Warp) and bool(transform.batch_shape)

@@ -21,7 +21,7 @@ from gpnuts.ensemble.fitted import Fitted
 from gpnuts.ensemble.looped import loop_parts
 from gpnuts.ensemble.normals import flat_normal
 from gpnuts.ensemble.outputs import Unsupported, mixture_posterior
-from gpnuts.ensemble.ownership import claim
+from gpnuts.ensemble.ownership import take_ownership
 from gpnuts.ensemble.payload import EXTRA_KEYS, Saved, extra_state
 from gpnuts.ensemble.single import model_members
 from gpnuts.ensemble.stacking import (
@@ -232,7 +232,7 @@ class Ensemble(Fitted):
                 if isinstance(stacked := getattr(module, name), Parameter):
                     stacked.__class__ = StackedParameter
         loop_parts(self)
-        claim(self)
+        take_ownership(self)
 
     @staticmethod
     def _install(

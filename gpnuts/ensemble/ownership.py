@@ -32,10 +32,10 @@ def changing(model: Module) -> Iterator[None]:
     for original in filter(None, map(original_of, model.modules())):
         original.owners = []
     for child in children_of(model):
-        claim(child)
+        take_ownership(child)
 
 
-def claim(model: Module) -> None:
+def take_ownership(model: Module) -> None:
     """Note in each module of a fitted model that this model holds it."""
     if (owner := original_of(model)) is not None:
         for original in filter(None, map(original_of, model.modules())):

@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from gpnuts.adapters.coordinates import Bounds
 from gpnuts.adapters.parameters import find_parameters
 from gpnuts.adapters.priors.assignment import assign_priors
-from gpnuts.adapters.priors.monotone import Link
+from gpnuts.adapters.priors.monotone import MonotonePrior
 from gpnuts.adapters.priors.terms import PriorTerm
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.copying import host_copy
@@ -45,13 +45,15 @@ def make_prior_random_variables(module: gpytorch.Module) -> dict[str, RVIdentifi
     name_to_rv, (analysed, _) = {}, host_copy(module)
     with torch.enable_grad(), without_validation:
         assignment, _ = assign_priors(analysed, find_parameters(analysed.requires_grad_()), {})
-    links = {link.term.name: link for link in assignment.links}
-    terms = {term.name: term for term in (*assignment.factors, *(x.term for x in links.values()))}
+    monotones = {monotone.term.name: monotone for monotone in assignment.monotones}
+    terms = {
+        term.name: term for term in (*assignment.factors, *(x.term for x in monotones.values()))
+    }
     for site in _sites(module):
         key = site.module, site.name.rpartition(".")[2]
         if key not in variables:
             variables[key] = _declare(
-                site.name, _TruncatedPrior(site, terms[site.name], links.get(site.name))
+                site.name, _TruncatedPrior(site, terms[site.name], monotones.get(site.name))
             )
         name_to_rv[site.name] = variables[key]
     return name_to_rv
@@ -146,7 +148,7 @@ class _TruncatedPrior(Distribution):
 
     arg_constraints: dict[str, Any] = {}
 
-    def __init__(self, site: _Site, term: PriorTerm, link: Link | None) -> None:
+    def __init__(self, site: _Site, term: PriorTerm, monotone: MonotonePrior | None) -> None:
         if site.write is None or getattr(site.prior, "_transform", None) is not None:
             raise GPNutsError(
                 f"{site.name} has a transform or no setting closure, so a draw from it does not "
@@ -155,7 +157,10 @@ class _TruncatedPrior(Distribution):
             )
         value = site.read(site.module).detach()
         lower, upper = torch.full_like(value, -math.inf), torch.full_like(value, math.inf)
-        for limits in term.support(), link.reach() if link and not link.parents else None:
+        for limits in (
+            term.support(),
+            monotone.reach() if monotone and not monotone.parents else None,
+        ):
             if limits is not None:
                 low, high = (torch.as_tensor(limit).detach().to(value) for limit in limits)
                 lower, upper = lower.fmax(low), upper.fmin(high)

@@ -8,14 +8,14 @@ import numpy as np
 from gpnuts.compiler import Potential
 from gpnuts.sampling import convergence
 from gpnuts.sampling.nuts.chain import Runner
-from gpnuts.sampling.nuts.warmup import SCOUTING_PER_LAG
+from gpnuts.sampling.nuts.warmup import TEMPERED_PER_LAG
 from gpnuts.sampling.schedule import Tuner, stacked
 from gpnuts.sampling.types import Options, Problem
 from gpnuts.sampling.workers import Job
 
 MAX_HALVINGS = 2  # Of the step size, when a default fit diverges.
-PILOTS = (256, 576, 1296)  # The numbers of draws at which mixing is looked at.
-MIN_PILOT_LENGTH = 64
+MIXING_CHECKS = (256, 576, 1296)  # The numbers of draws at which mixing is looked at.
+MIN_CHECK_LENGTH = 64
 SLOW_MIXING = 24  # Draws for each effective one.
 
 
@@ -38,20 +38,20 @@ class Chains:
         self.stats: dict[str, np.ndarray] = {}
         self.reports: list[np.ndarray] = []
         self.num_warmup_gradients = 0
-        self._pilots: list[int] = []
+        self._checks: list[int] = []
         self._look: tuple[np.ndarray, np.ndarray] | None = None
 
     def extend(self, length: int) -> Job:
         """Draw until each chain has `length` draws, after a warm-up if there are none yet."""
         if not self.stats:
             yield from self.tuner.warm_up()
-            self._pilots = self._pilot_lengths()
+            self._checks = self._check_lengths()
             self._discard_draws()
-        while self._pilots and self._pilots[0] <= length:
-            yield from self._draw(self._pilots.pop(0))
+        while self._checks and self._checks[0] <= length:
+            yield from self._draw(self._checks.pop(0))
             ess = self.first_look()[0].min(initial=math.inf)
             if (lag := self.stats["lp"].size / ess) > SLOW_MIXING and ess < convergence.MIN_ESS:
-                yield from self.tuner.learn_modes(self.positions, int(SCOUTING_PER_LAG * lag))
+                yield from self.tuner.learn_modes(self.positions, int(TEMPERED_PER_LAG * lag))
                 self._discard_draws()
         yield from self._draw(length)
         while self._needs_smaller_steps():
@@ -68,13 +68,13 @@ class Chains:
         self._look = self._look or convergence.first_look(self.quantities())
         return self._look
 
-    def _pilot_lengths(self) -> list[int]:
+    def _check_lengths(self) -> list[int]:
         if not self._options.may_extend_warm_up:
             return []
         # A warm start has the earlier fit's jumps, and is meant to need little warm-up.
-        totals = PILOTS[-1:] if self.tuner.is_resumed else PILOTS
+        totals = MIXING_CHECKS[-1:] if self.tuner.is_resumed else MIXING_CHECKS
         lengths = [math.ceil(total / self._options.num_chains) for total in totals]
-        return [max(length, MIN_PILOT_LENGTH) for length in lengths]
+        return [max(length, MIN_CHECK_LENGTH) for length in lengths]
 
     def _needs_smaller_steps(self) -> bool:
         """Whether the draws diverge in a region that warm-up missed, and so count as warm-up.

@@ -51,7 +51,7 @@ class Tuner:
             for rng in np.random.default_rng(seed).spawn(options.num_chains)
         ]
         self._visited = np.empty((options.num_chains, 0, 2, potential.dim))
-        self._travel = np.full(potential.dim, np.inf)
+        self._mean_square_move = np.full(potential.dim, np.inf)
         self.is_resumed, self.halvings = False, 0
 
     @property
@@ -66,7 +66,7 @@ class Tuner:
             "position": np.array([chain.position for chain in self._chains]),
             "step_size": np.array([chain.step_size for chain in self._chains]) * 2**self.halvings,
             "visited": self._visited[:, ::stride].copy(),
-            "travel": self._travel,
+            "travel": self._mean_square_move,  # The name is part of the saved format.
         }
 
     def warm_up(self) -> Job:
@@ -97,19 +97,19 @@ class Tuner:
 
         Args:
             positions: The draws so far, `[chain, draw, dim]`.
-            steps: How long each chain should scout.
-            modes: Where the scouts set out from, besides the chains' own positions.
+            steps: The length of each chain's run on the tempered density.
+            modes: Where those runs start, besides the chains' own positions.
         """
         self._estimate_metric()
-        steps = int(np.clip(steps, *warmup.SCOUTING_STEPS))
-        action = partial(warmup.scout, tuning=self._tuning, num_steps=steps, starts=modes)
-        scouted = stacked((yield from self.stage("Warm-up", action, steps)))
-        self._learn_jumps(positions, scouted)
-        # These steps show which of the scouts' modes hold mass, and their shapes.
+        steps = int(np.clip(steps, *warmup.TEMPERED_STEPS))
+        action = partial(warmup.run_tempered, tuning=self._tuning, num_steps=steps, starts=modes)
+        tempered = stacked((yield from self.stage("Warm-up", action, steps)))
+        self._learn_jumps(positions, tempered)
+        # These steps show which of the modes that were found hold mass, and their shapes.
         draws = yield from self._settle(warmup.WEIGHING_STEPS)
         self.remember(draws)
         self._estimate_metric()
-        self._learn_jumps(np.hstack([positions, stacked(draws)]), scouted)
+        self._learn_jumps(np.hstack([positions, stacked(draws)]), tempered)
         yield from self._settle(warmup.WEIGHING_STEPS)
         self.halvings = 0
 
@@ -131,13 +131,14 @@ class Tuner:
         """Keep what later tuning learns from."""
         visited = np.hstack([self._visited, [part.visited for part in draws]])
         self._visited = visited[:, -4 * WARM_POINTS :]
-        self._travel = np.mean([part.travel for part in draws], axis=0)
+        self._mean_square_move = np.mean([part.mean_square_move for part in draws], axis=0)
 
     def _start_cold(self, points: list[Point], steps: int) -> Job:
         modes = self._search.modes(points, self._problem.multimodal)
-        is_given, has_rivals = not self._options.may_extend_warm_up, len(modes) > 1
-        # A given warm-up sends out no scouts, so rivals need chains for R-hat to see them.
-        at_modes = self._problem.multimodal or (is_given and has_rivals)
+        is_given, has_several = not self._options.may_extend_warm_up, len(modes) > 1
+        # With `warmup_steps` fixed, nothing looks for further modes. Start a chain in each known
+        # one, so that R-hat shows if they disagree.
+        at_modes = self._problem.multimodal or (is_given and has_several)
         starts = cold_starts([] if at_modes else points, modes, len(self._chains))
         for chain, start in zip(self._chains, starts, strict=True):
             chain.position = start
@@ -153,9 +154,9 @@ class Tuner:
             seen.append(stacked(draws))
         if steps:
             seen.append(stacked((yield from self._settle(steps - sum(sizes)))))
-        if has_rivals and not is_given:
-            scouting = warmup.SCOUTING_PER_COORDINATE * self._potential.dim
-            yield from self.learn_modes(np.hstack(seen), scouting, [x.position for x in modes])
+        if has_several and not is_given:
+            length = warmup.TEMPERED_PER_COORDINATE * self._potential.dim
+            yield from self.learn_modes(np.hstack(seen), length, [x.position for x in modes])
         elif is_given and sizes and steps >= warmup.COLD_STEPS:
             self._learn_jumps(np.hstack(seen))
 
@@ -167,14 +168,16 @@ class Tuner:
         for chain, source in zip(self._chains, sources, strict=True):
             chain.position, chain.step_size = warm["position"][source], warm["step_size"][source]
         self._visited = warm["visited"][sources]
-        self._travel = warm.get("travel", self._travel)  # A saved state may lack it.
+        self._mean_square_move = warm.get(
+            "travel", self._mean_square_move
+        )  # A saved state may lack it.
         self._estimate_metric()
         if not steps:
             return False
-        scout = self._chains[-1]
-        mode = self._search.better_mode(occupied, fresh, self._problem.multimodal, scout.rng)
+        last = self._chains[-1]
+        mode = self._search.better_mode(occupied, fresh, self._problem.multimodal, last.rng)
         if mode is not None:
-            scout.position = mode
+            last.position = mode
         draws = yield from self._settle(steps)
         self._chains, draws = warmup.leave_minor_modes(self._chains, draws)
         earlier = np.concatenate(warm["visited"])
@@ -191,11 +194,11 @@ class Tuner:
         return draws
 
     def _estimate_metric(self) -> None:
-        visited = [warmup.within_modes(points, self._travel) for points in self._visited]
+        visited = [warmup.within_modes(points, self._mean_square_move) for points in self._visited]
         warmup.pool_metrics(self._chains, visited, self._tuning.cutoff)
 
     def _learn_jumps(self, *groups: np.ndarray) -> None:
-        jumps = estimate_jumps(groups, self._travel, self._chains[0].metric)
+        jumps = estimate_jumps(groups, self._mean_square_move, self._chains[0].metric)
         for chain in self._chains:
             chain.jumps = jumps
 

@@ -80,10 +80,10 @@ def test_diagnostics_are_those_of_arviz(shape):
     assert (ess["constant"], rhat["constant"]) == (constant.size, 1)
 
 
-def test_rival_modes_get_a_chain_each_and_one_warning_at_the_cap():
-    rivals = mixture([-3, 3], [0, -0.5], np.linspace(-5, 5, 20), multimodal=True)
+def test_separate_modes_get_a_chain_each_and_one_warning_at_the_cap():
+    two_modes = mixture([-3, 3], [0, -0.5], np.linspace(-5, 5, 20), multimodal=True)
     # A given warm-up this short learns no jumps between them.
-    (_, result), (message,) = run_and_listen(normal(), rivals, warmup_steps=90)
+    (_, result), (message,) = run_and_listen(normal(), two_modes, warmup_steps=90)
     assert result.positions.shape == (2, 2048, 1)
     np.testing.assert_allclose(result.positions.mean(axis=1), [[-3], [3]], atol=0.05)
     assert "x[0] (ESS" in message and "several modes" in message

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gpnuts.adapters.coordinates import Bounds
 from gpnuts.adapters.parameters import Hyperparameter, load
-from gpnuts.adapters.priors.monotone import Link, Values, find_link, intersect, probe
+from gpnuts.adapters.priors.monotone import MonotonePrior, Values, find_monotone, intersect, probe
 from gpnuts.adapters.priors.terms import PriorTerm, Redirect, find_priors
 from gpnuts.errors import GPNutsError
 
@@ -18,33 +18,36 @@ class Assignment:
     """A model's priors, sorted.
 
     Attributes:
-        links: Priors that are elementwise monotone in a parameter.
+        monotones: Priors that are elementwise monotone in a parameter.
         factors: The other priors, with the parameters that each depends on.
     """
 
-    links: list[Link] = field(default_factory=list)
+    monotones: list[MonotonePrior] = field(default_factory=list)
     factors: dict[PriorTerm, list[Hyperparameter]] = field(default_factory=dict)
 
-    def on(self, parameter: Hyperparameter) -> list[Link]:
-        """The links to a parameter."""
-        return [link for link in self.links if link.parameter is parameter]
+    def on(self, parameter: Hyperparameter) -> list[MonotonePrior]:
+        """The monotone priors on a parameter."""
+        return [monotone for monotone in self.monotones if monotone.parameter is parameter]
 
-    def unclaimed(self, parameter: Hyperparameter) -> Tensor:
+    def without_density(self, parameter: Hyperparameter) -> Tensor:
         """The mask of the parameter's elements that have no density."""
         mask = torch.ones_like(parameter.lower, dtype=torch.bool)
-        for link in self.on(parameter):
-            mask = mask & ~link.mask if link.is_claim else mask
+        for monotone in self.on(parameter):
+            mask = mask & ~monotone.mask if monotone.is_density else mask
         return mask
 
     def touched(self) -> set[Hyperparameter]:
         """The parameters on which any prior depends."""
-        linked = ([link.parameter, *link.parents] for link in self.links)
-        return set().union(*linked, *self.factors.values())
+        involved = ([monotone.parameter, *monotone.parents] for monotone in self.monotones)
+        return set().union(*involved, *self.factors.values())
 
     def ancestors(self, parameters: list[Hyperparameter]) -> set[Hyperparameter]:
         """These parameters, and all that their priors depend on."""
         parents = [
-            p for parameter in parameters for link in self.on(parameter) for p in link.parents
+            p
+            for parameter in parameters
+            for monotone in self.on(parameter)
+            for p in monotone.parents
         ]
         return {*parameters, *(self.ancestors(parents) if parents else ())}
 
@@ -70,42 +73,42 @@ def assign_priors(
     probes = {p: probe(p) for p in parameters if p.is_trainable and p.shape.numel()}
     pending = {term: found for term in terms if (found := _dependencies(term, probes))[0]}
     assignment = Assignment()
-    claimed: set[Hyperparameter] = set()
+    with_density: set[Hyperparameter] = set()
     while pending:
-        term = min(pending, key=lambda term: len(set(pending[term][0]) - claimed))
+        term = min(pending, key=lambda term: len(set(pending[term][0]) - with_density))
         parameters, candidates = pending.pop(term)
-        link = _link(term, parameters, candidates, assignment, probes)
-        if link is None:
+        monotone = _as_monotone(term, parameters, candidates, assignment, probes)
+        if monotone is None:
             assignment.factors[term] = parameters
         else:
-            assignment.links.append(link)
-            parameter = link.parameter
-            claimed.add(parameter)
-            if not link.parents and any(parameter in found for found, _ in pending.values()):
+            assignment.monotones.append(monotone)
+            parameter = monotone.parameter
+            with_density.add(parameter)
+            if not monotone.parents and any(parameter in found for found, _ in pending.values()):
                 # Its children are examined where it can be: a scale may have started out negative.
-                bounds = Bounds(*intersect((parameter.lower, parameter.upper), [link]))
+                bounds = Bounds(*intersect((parameter.lower, parameter.upper), [monotone]))
                 probes[parameter] = probe(parameter, bounds=bounds)
     return assignment, probes
 
 
-def _link(
+def _as_monotone(
     term: PriorTerm,
     parameters: list[Hyperparameter],
     candidates: list[Hyperparameter],
     assignment: Assignment,
     probes: Values,
-) -> Link | None:
+) -> MonotonePrior | None:
     for parameter in sorted(candidates, key=lambda parameter: parameter.owner is not term.module):
         parents = [other for other in parameters if other is not parameter]
-        unclaimed = assignment.unclaimed(parameter)
-        if parents and (not unclaimed.any() or parameter in assignment.ancestors(parents)):
+        without_density = assignment.without_density(parameter)
+        if parents and (not without_density.any() or parameter in assignment.ancestors(parents)):
             continue
-        link = find_link(term, parameter, parents, probes)
-        if link is not None:
-            link.is_claim = bool(unclaimed[link.mask].all())
+        monotone = find_monotone(term, parameter, parents, probes)
+        if monotone is not None:
+            monotone.is_density = bool(without_density[monotone.mask].all())
             # A second prior on a parameter is a factor, but its support still bounds it.
-            if link.is_claim or not parents:
-                return link
+            if monotone.is_density or not parents:
+                return monotone
     return None
 
 

@@ -7,14 +7,14 @@ from gpytorch.priors import SmoothedBoxPrior
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 
-from gpnuts.adapters.coordinates import Bounds, Chart, Walls
+from gpnuts.adapters.coordinates import Bounds, CoordinateMap, Walls
 from gpnuts.adapters.parameters import Hyperparameter, load
 from gpnuts.adapters.priors.descriptions import describe
-from gpnuts.adapters.priors.monotone import Link, Values, intersect
+from gpnuts.adapters.priors.monotone import MonotonePrior, Values, intersect
 from gpnuts.errors import GPNutsError
 
 
-class Law(Distribution):
+class UnnormalisedDensity(Distribution):
     """A log density over a whole tensor, known up to the constant that truncation changes."""
 
     arg_constraints: dict[str, constraints.Constraint] = {}
@@ -40,9 +40,9 @@ class Site:
 
     Args:
         parameter: The parameter.
-        links: The priors that are elementwise monotone in it.
-        default: The prior for the elements in `unclaimed`, and the parameter's typical size.
-        unclaimed: The mask of the elements that no link claims.
+        monotones: The priors that are elementwise monotone in it.
+        default: The prior for the elements in `without_density`, and the parameter's typical size.
+        without_density: The mask of the elements whose density is none of those priors.
         probes: A valid value for each trainable parameter.
         limits: The bounds of its constraint, or narrower ones.
 
@@ -54,46 +54,58 @@ class Site:
     def __init__(
         self,
         parameter: Hyperparameter,
-        links: list[Link],
+        monotones: list[MonotonePrior],
         default: Distribution,
-        unclaimed: Tensor,
+        without_density: Tensor,
         probes: Values,
         limits: tuple[Tensor, Tensor],
     ) -> None:
-        self.parameter, self.links, self.default = parameter, links, default
-        self.unclaimed = unclaimed
-        self.uses_default = bool(unclaimed.any())
-        self.parents = list(dict.fromkeys(parent for link in links for parent in link.parents))
-        self._moving = [link for link in links if link.parents and link.is_restrictive]
+        self.parameter, self.monotones, self.default = parameter, monotones, default
+        self.without_density = without_density
+        self.uses_default = bool(without_density.any())
+        self.parents = list(
+            dict.fromkeys(parent for monotone in monotones for parent in monotone.parents)
+        )
+        self._moving = [
+            monotone for monotone in monotones if monotone.parents and monotone.is_restrictive
+        ]
         load(probes)
-        self.bounds = self._fixed_bounds(limits, [link for link in links if not link.parents])
-        self.chart = Chart.between(*intersect(self.bounds, self._moving))
-        boxes = [link for link in links if isinstance(link.term.prior, SmoothedBoxPrior)]
+        self.bounds = self._fixed_bounds(
+            limits, [monotone for monotone in monotones if not monotone.parents]
+        )
+        self.mapping = CoordinateMap.between(*intersect(self.bounds, self._moving))
+        boxes = [
+            monotone for monotone in monotones if isinstance(monotone.term.prior, SmoothedBoxPrior)
+        ]
         if boxes and boxes[0].source is None:
             box = boxes[0].term.prior
-            walls = (side.expand_as(unclaimed[None])[0] for side in (box.a, box.b, box.sigma))
-            self.chart.walls = Walls.at(Bounds(*self.bounds), *walls)
+            walls = (side.expand_as(without_density[None])[0] for side in (box.a, box.b, box.sigma))
+            self.mapping.walls = Walls.at(Bounds(*self.bounds), *walls)
         elif isinstance(default, Normal):
-            self.chart.center, self.chart.scale = default.loc, default.scale
+            self.mapping.center, self.mapping.scale = default.loc, default.scale
 
-    def law(self, parents: Values) -> Law:
+    def distribution(self, parents: Values) -> UnnormalisedDensity:
         """The parameter's distribution, given its parents' values."""
         load(parents)
-        support = Bounds(*intersect(self.bounds, self._moving), self.chart)
-        return Law(self.parameter.lower, support, partial(self._log_prob, parents))
+        support = Bounds(*intersect(self.bounds, self._moving), self.mapping)
+        return UnnormalisedDensity(self.parameter.lower, support, partial(self._log_prob, parents))
 
     def _log_prob(self, parents: Values, value: Tensor) -> Tensor:
         load(parents)
-        terms = [link.log_prob(value) for link in self.links]
+        terms = [monotone.log_prob(value) for monotone in self.monotones]
         if self.uses_default:
             by_element = self.default.log_prob(value)
-            terms.append((by_element.where(self.unclaimed, 0.0) if terms else by_element).sum())
+            terms.append(
+                (by_element.where(self.without_density, 0.0) if terms else by_element).sum()
+            )
         return sum(terms[1:], terms[0])
 
-    def _fixed_bounds(self, own: tuple[Tensor, Tensor], links: list[Link]) -> tuple[Tensor, Tensor]:
-        lower, upper = intersect(own, links)
+    def _fixed_bounds(
+        self, own: tuple[Tensor, Tensor], monotones: list[MonotonePrior]
+    ) -> tuple[Tensor, Tensor]:
+        lower, upper = intersect(own, monotones)
         if not (lower < upper).all():
-            priors = " and ".join(describe(link.term.prior) for link in links)
+            priors = " and ".join(describe(monotone.term.prior) for monotone in monotones)
             raise GPNutsError(
                 f"No value of {self.parameter.name} lies both within its bounds, "
                 f"[{own[0].max():.3g}, {own[1].min():.3g}], and in the support of its prior, "

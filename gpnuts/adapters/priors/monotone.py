@@ -32,7 +32,7 @@ def probe(parameter: Hyperparameter, roll: int = 0, bounds: Bounds | None = None
 
 
 @dataclass(eq=False)
-class Link:
+class MonotonePrior:
     """A prior whose value is, element by element, a monotone function of one parameter.
 
     All methods expect `parents` to be loaded, and leave another value of the parameter loaded.
@@ -41,7 +41,7 @@ class Link:
         parents: The other parameters that the function or the prior depends on.
         mask: The parameter's elements that the prior is on.
         source: For each of them, its place in the flattened value; `None` for the identity.
-        is_claim: Whether the prior is those elements' density, and not an extra factor.
+        is_density: Whether the prior is those elements' density, and not an extra factor.
         is_restrictive: Whether the support cuts off values that the constraint allows.
         line: What inverts the function in closed form, if anything does.
     """
@@ -51,14 +51,14 @@ class Link:
     parents: list[Hyperparameter]
     mask: Tensor
     source: Tensor | None = None
-    is_claim: bool = True
+    is_density: bool = True
     is_restrictive: bool = True
     line: Line | None = field(default=None, repr=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """The prior's log density, for a claim with the function's Jacobian: a scalar."""
+        """The prior's log density, a scalar. If `is_density`, it has the function's Jacobian."""
         log_slope = None
-        if self.is_claim and self.source is not None:
+        if self.is_density and self.source is not None:
             with torch.enable_grad():
                 nudge = torch.zeros(value.shape, dtype=value.dtype)
                 self.parameter.load(value + nudge.requires_grad_())
@@ -88,8 +88,8 @@ class Link:
             ends.append(self.term.value())
         return torch.minimum(*ends), torch.maximum(*ends)
 
-    def examined(self) -> "Link | None":
-        """Return this link with a way to pull the support back, or `None` if it is not monotone."""
+    def examined(self) -> "MonotonePrior | None":
+        """Return a copy with a way to pull the support back, or `None` if it is not monotone."""
         points = self._away(torch.tensor(_SWEEP).view(-1, *[1] * self.mask.ndim))
         images = torch.stack([self._at(point)[0] for point in points])
         steps, rounding = images.diff(dim=0), 1e-12 * images[1:].abs()
@@ -162,30 +162,34 @@ class Link:
         return bounds[0], bounds[1]
 
 
-def intersect(bounds: tuple[Tensor, Tensor], links: list[Link]) -> tuple[Tensor, Tensor]:
+def intersect(
+    bounds: tuple[Tensor, Tensor], monotones: list[MonotonePrior]
+) -> tuple[Tensor, Tensor]:
     """Narrow a parameter's bounds to the supports of these priors on it."""
-    for link in links:
-        lower, upper = link.bounds()
+    for monotone in monotones:
+        lower, upper = monotone.bounds()
         bounds = torch.maximum(bounds[0], lower), torch.minimum(bounds[1], upper)
     return bounds
 
 
-def find_link(
+def find_monotone(
     term: PriorTerm, parameter: Hyperparameter, parents: list[Hyperparameter], probes: Values
-) -> Link | None:
-    """Return the link if `term` is elementwise monotone in `parameter`, given the others."""
+) -> MonotonePrior | None:
+    """Return `None` unless `term` is elementwise monotone in `parameter`, given the others."""
     load(probes)
     if term.support() is None:
         return None
     if term.value() is probes[parameter]:
-        return Link(term, parameter, parents, torch.ones_like(parameter.lower, dtype=torch.bool))
+        return MonotonePrior(
+            term, parameter, parents, torch.ones_like(parameter.lower, dtype=torch.bool)
+        )
     # At a single point, `min` and `sort` look elementwise too.
     source, other = (_sources(term, parameter, probe(parameter, roll)) for roll in (0, 1))
     if source is None or other is None or not torch.equal(source, other):
         return None
-    link = Link(term, parameter, parents, source >= 0, source.clamp(min=0))
+    monotone = MonotonePrior(term, parameter, parents, source >= 0, source.clamp(min=0))
     with torch.no_grad():
-        return link.examined()
+        return monotone.examined()
 
 
 def _sources(term: PriorTerm, parameter: Hyperparameter, point: Tensor) -> Tensor | None:

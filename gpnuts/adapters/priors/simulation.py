@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from gpnuts.adapters.coordinates import Bounds, Coordinates
 from gpnuts.adapters.parameters import Hyperparameter, load
 from gpnuts.adapters.priors.conditionals import Site
-from gpnuts.adapters.priors.monotone import Link
+from gpnuts.adapters.priors.monotone import MonotonePrior
 from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.world import without_validation
 
@@ -50,13 +50,15 @@ def prior_samples(
 
 def _simulate(site: Site, generator: OwnGenerator) -> Tensor | None:
     shape = site.parameter.shape
-    if not site.links:
+    if not site.monotones:
         return _truncate(_draw(site.default, shape, generator), *site.bounds)
-    link = site.links[0]
-    if len(site.links) > 1 or site.uses_default or link.parents:
+    monotone = site.monotones[0]
+    if len(site.monotones) > 1 or site.uses_default or monotone.parents:
         return None
-    values = _draw(link.term.prior, shape, generator)
-    return _truncate(values if link.source is None else _pull_back(link, values), *site.bounds)
+    values = _draw(monotone.term.prior, shape, generator)
+    return _truncate(
+        values if monotone.source is None else _pull_back(monotone, values), *site.bounds
+    )
 
 
 def _draw(prior: Distribution, shape: torch.Size, generator: OwnGenerator) -> Tensor:
@@ -66,14 +68,14 @@ def _draw(prior: Distribution, shape: torch.Size, generator: OwnGenerator) -> Te
     return values.movedim(0, -1).broadcast_to(*shape, -1).movedim(-1, 0).double()
 
 
-def _pull_back(link: Link, images: Tensor) -> Tensor:
-    """Invert the link's function by interpolation; NaN for an image that it does not reach."""
-    parameter = link.parameter
+def _pull_back(monotone: MonotonePrior, images: Tensor) -> Tensor:
+    """Invert the prior's function by interpolation; NaN for an image that it does not reach."""
+    parameter = monotone.parameter
     steps = torch.linspace(-6, 6, 1000, dtype=torch.float64).sinh() / 5
     coordinates = Coordinates(Bounds(parameter.lower, parameter.upper))
     grid = coordinates(steps.view(-1, *[1] * len(parameter.shape)))
     parameter.load(grid)
-    table = link.term.value().reshape(len(grid), -1).T
+    table = monotone.term.value().reshape(len(grid), -1).T
     columns = []
     for reached, points, wanted in zip(table, _by_element(grid), _by_element(images), strict=True):
         order = reached.argsort()

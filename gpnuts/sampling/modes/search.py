@@ -22,12 +22,12 @@ Rounds = Sequence[tuple[int, int]]
 PLAIN: Rounds = ((16, 12), (5, 16))
 WIDE: Rounds = ((80, 12), (16, 16), (5, 16))
 THOROUGH: Rounds = ((256, 6), (48, 12), (12, 30), (4, 100))
-PLAIN_SCOUTS: Rounds = ((2, 20),)
-THOROUGH_SCOUTS: Rounds = ((8, 15), (2, 40))
+PLAIN_RECHECK: Rounds = ((2, 20),)
+THOROUGH_RECHECK: Rounds = ((8, 15), (2, 40))
 
 MAX_MODES = 8
-RIVAL_GAP = 10.0  # A mode further below the best than this, in log density, is no rival.
-SCOUT_GAP = 2.0  # A mode this far above those of the chains gets one.
+MODE_GAP = 10.0  # A mode further below the best than this, in log density, is ignored.
+BETTER_MODE_GAP = 2.0  # A mode this far above those of the chains gets one.
 BARRIER = 3.0  # A dip this deep separates two modes. NUTS crosses a shallower one by itself.
 
 
@@ -51,12 +51,12 @@ class Search:
         return ranked([point for point in points if point.value < math.inf])
 
     def modes(self, points: list[Point], multimodal: bool) -> list[Point]:
-        """Return the best mode that screened points lead to, and then its rivals."""
+        """Return the best mode that screened points lead to, and then those nearly as good."""
         is_wide = len(points) > PLAIN[0][0]
         points = self._race(points, THOROUGH if multimodal else WIDE if is_wide else PLAIN)
         modes = points[:1]
         for point in points[1:]:
-            if len(modes) == MAX_MODES or point.value > modes[0].value + RIVAL_GAP:
+            if len(modes) == MAX_MODES or point.value > modes[0].value + MODE_GAP:
                 break
             midpoints = np.array([(mode.position + point.position) / 2 for mode in modes])
             if (self._evaluate(midpoints)[0] > point.value + BARRIER).all():
@@ -67,13 +67,13 @@ class Search:
         self, occupied: list[Point], fresh: list[Point], multimodal: bool, rng: np.random.Generator
     ) -> np.ndarray | None:
         """Return a mode that climbs from `fresh` points find above those near `occupied` ones."""
-        rounds = THOROUGH_SCOUTS if multimodal else PLAIN_SCOUTS
-        # Half the scouts are chosen at random, so that a series of fits tries them all.
+        rounds = THOROUGH_RECHECK if multimodal else PLAIN_RECHECK
+        # Half the fresh points are chosen at random, so that a series of fits tries them all.
         best = rounds[0][0] // 2
         others = [fresh[index] for index in rng.permutation(len(fresh)) if index >= best]
         found = self._race(fresh[:best] + others, rounds)[0]
         budget = sum(gradients for _, gradients in rounds)
-        bar = found.value + SCOUT_GAP
+        bar = found.value + BETTER_MODE_GAP
         if occupied[0].value < bar or ranked(self._climb(occupied, budget))[0].value < bar:
             return None
         return found.position

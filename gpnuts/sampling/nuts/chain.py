@@ -66,13 +66,13 @@ class Draws(NamedTuple):
         positions: `[draws, dim]`.
         stats: Each `[draws]`, under ArviZ's names.
         visited: Positions and gradients from along the latest trajectories, `[count, 2, dim]`.
-        travel: Each coordinate's mean squared change in a transition, jumps left out, `[dim]`.
+        mean_square_move: Of each coordinate in a transition, jumps left out, `[dim]`.
     """
 
     positions: np.ndarray
     stats: dict[str, np.ndarray]
     visited: np.ndarray
-    travel: np.ndarray
+    mean_square_move: np.ndarray
 
 
 class Runner:
@@ -91,7 +91,7 @@ class Runner:
         chain, dim = self.chain, len(self.chain.position)
         blocks, numbers = np.empty((max_depth + 1, 3, 5, dim)), np.empty((max_depth + 1, 3))
         blocks[0, kernel.CANDIDATE, kernel.POSITION] = chain.position
-        positions, travel = np.empty((num_draws, dim)), np.zeros(dim)
+        positions, square_moves = np.empty((num_draws, dim)), np.zeros(dim)
         visited = np.empty((min(num_draws, MAX_TRAJECTORIES), POINTS_PER_TRAJECTORY, 2, dim))
         table = np.empty((num_draws, len(kernel.STATISTICS)))
         evaluator, attempts = self._evaluator, chain.jumps.attempts
@@ -107,7 +107,7 @@ class Runner:
             blocks,
             numbers,
             positions,
-            travel,
+            square_moves,
             visited,
             table,
         )
@@ -122,4 +122,4 @@ class Runner:
         chain.position, chain.step_size = positions[-1].copy(), step_size
         chain.num_gradients += 1 + int(stats["n_steps"].sum())
         chain.num_gradients += num_draws * (attempts + 1) if attempts else 0
-        return Draws(positions, stats, visited.reshape(-1, 2, dim), travel / num_draws)
+        return Draws(positions, stats, visited.reshape(-1, 2, dim), square_moves / num_draws)

@@ -45,18 +45,20 @@ class Jumps(NamedTuple):
 NO_JUMPS = Jumps(*np.empty((4, 0, 0)))
 
 
-def estimate_jumps(groups: Sequence[np.ndarray], travel: np.ndarray, metric: Metric) -> Jumps:
+def estimate_jumps(
+    groups: Sequence[np.ndarray], mean_square_move: np.ndarray, metric: Metric
+) -> Jumps:
     """Fit jumps to earlier points, if NUTS alone is slow to move among them.
 
     Args:
         groups: Positions, each `[..., dim]`. Each group gets about the same weight.
-        travel: The mean squared change of each coordinate in a transition, `[dim]`.
+        mean_square_move: The mean squared change of each coordinate in a transition, `[dim]`.
         metric: The one that the chains use.
     """
-    points = np.concatenate([thinned(group.reshape(-1, len(travel))) for group in groups])
+    points = np.concatenate([thinned(group.reshape(-1, len(mean_square_move))) for group in groups])
     with np.errstate(all="ignore"):
         variance = (points - points[0]).var(axis=0)
-        correlation = np.where(variance > 0, 1 - travel / (2 * variance), 0)
+        correlation = np.where(variance > 0, 1 - mean_square_move / (2 * variance), 0)
     if not correlation.max() > STUCK:
         return NO_JUMPS
     slow = np.argsort(-correlation)[: min(MAX_COORDINATES, (correlation > SLOW).sum())]

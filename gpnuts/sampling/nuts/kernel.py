@@ -302,7 +302,7 @@ def run(
     blocks: ndarray,
     numbers: ndarray,
     positions: ndarray,
-    travel: ndarray,
+    square_moves: ndarray,
     visited: ndarray,
     statistics: ndarray,
 ) -> float:
@@ -320,7 +320,7 @@ def run(
         blocks: Workspace `[max depth + 1, 3, 5, dim]`.
         numbers: Workspace `[max depth + 1, 3]`.
         positions: Receives the draws, `[draws, dim]`.
-        travel: Sums each coordinate's squared change in a transition, `[dim]`.
+        square_moves: Sums each coordinate's squared change in a transition, `[dim]`.
         visited: Receives positions and gradients along the latest trajectories,
             `[trajectories, points, 2, dim]`.
         statistics: Receives `STATISTICS`, `[draws, 7]`.
@@ -341,7 +341,7 @@ def run(
         if not transition(potential, metric, step, rng, blocks, numbers, trail, statistics[draw]):
             return math.nan
         for i, value in enumerate(blocks[0, CANDIDATE, POSITION]):
-            travel[i] += (value - positions[draw, i]) * (value - positions[draw, i])
+            square_moves[i] += (value - positions[draw, i]) * (value - positions[draw, i])
             positions[draw, i] = value
         potential[4][TRANSITIONS] += 1
         if target_accept == 0.0:

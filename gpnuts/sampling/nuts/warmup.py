@@ -2,7 +2,7 @@
 
 Cold chains explore on their own, and then pool what they saw into one metric. Last, they settle on
 a step size for it. A warm start gets its metric from the earlier fit, and only settles.
-Chains that have rival modes, or mix slowly, scout a flattened density for further modes to jump to.
+If several modes are known, or mixing is slow, chains run on a tempered density to find more.
 """
 
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ LOW_RANK_WINDOW = 10  # Shorter windows fit a diagonal metric, and build shallow
 EARLY_DEPTH = 5
 WHITE_STEP = 0.6  # Over the fourth root of the dimension: a cautious step for a whitened target.
 
-SCOUTING_POWER = 0.6  # Of the density. It lowers the barriers between modes by as much.
-SCOUTING_STEPS = (64, 600)  # The fewest and the most.
-SCOUTING_PER_COORDINATE, SCOUTING_PER_LAG = 12, 8
+TEMPERED_POWER = 0.6  # Of the density. It lowers the barriers between modes by as much.
+TEMPERED_STEPS = (64, 600)  # The fewest and the most.
+TEMPERED_PER_COORDINATE, TEMPERED_PER_LAG = 12, 8
 WEIGHING_STEPS = 24
 
 MINOR_MODE_GAP = 3.0  # In log mass, over and above the spread of the log density.
@@ -85,13 +85,15 @@ def settle(runner: Runner, tuning: Tuning, num_steps: int) -> Draws:
     return runner.run(num_steps, tuning.max_depth, tuning.target_accept)
 
 
-def scout(runner: Runner, tuning: Tuning, num_steps: int, starts: Sequence[np.ndarray]) -> Draws:
-    """Roam over a flattened density from here and from each start, then put the chain back."""
+def run_tempered(
+    runner: Runner, tuning: Tuning, num_steps: int, starts: Sequence[np.ndarray]
+) -> Draws:
+    """Run on a tempered density from here and from each start, then put the chain back."""
     home, starts = runner.chain, [runner.chain.position, *starts]
     runner.chain, positions = replace(home, jumps=NO_JUMPS), []
     for start, share in zip(starts, np.array_split(range(num_steps), len(starts)), strict=True):
         runner.chain.position = start
-        draws = runner.run(len(share), min(EARLY_DEPTH, tuning.max_depth), power=SCOUTING_POWER)
+        draws = runner.run(len(share), min(EARLY_DEPTH, tuning.max_depth), power=TEMPERED_POWER)
         positions.append(draws.positions)
     runner.chain = replace(home, num_gradients=runner.chain.num_gradients)
     return draws._replace(positions=np.concatenate(positions))
@@ -117,14 +119,14 @@ def leave_minor_modes(chains: list[Chain], draws: list[Draws]) -> tuple[list[Cha
     return moved, [draws[source] for source in sources]
 
 
-def within_modes(visited: np.ndarray, travel: np.ndarray) -> np.ndarray:
-    """Shrink a chain's positions where they spread far wider than its transitions travel.
+def within_modes(visited: np.ndarray, mean_square_move: np.ndarray) -> np.ndarray:
+    """Shrink a chain's positions where they spread far wider than its transitions reach.
 
     Such a spread is the distance between modes, and would make a metric too wide for each.
     """
     positions, gradients = visited[:, 0], visited[:, 1]
     with np.errstate(all="ignore"):
-        shrinkage = np.sqrt(np.fmin(MAX_SPREAD * travel / positions.var(axis=0), 1))
+        shrinkage = np.sqrt(np.fmin(MAX_SPREAD * mean_square_move / positions.var(axis=0), 1))
     return np.stack([positions * shrinkage, gradients], axis=1)
 
 

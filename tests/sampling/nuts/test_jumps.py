@@ -83,7 +83,7 @@ def test_chains_that_mix_well_make_no_jumps():
         assert spent == result.stats["n_steps"].sum() + 2
 
 
-def rivals(**keywords):
+def two_modes(**keywords):
     return mixture([-3, 3], [0, -1], np.linspace(-5, 5, 20), multimodal=True, **keywords)
 
 
@@ -94,14 +94,14 @@ def assert_share(result, expected):
 
 @pytest.mark.parametrize("warmup_steps", [None, 200])
 def test_modes_that_no_trajectory_joins_get_their_weights(warmup_steps):
-    result = run(rivals(), num_samples=4000, warmup_steps=warmup_steps)
+    result = run(two_modes(), num_samples=4000, warmup_steps=warmup_steps)
     assert result.ess["x"].min() > 2000
     assert_share(result, 1 / (1 + np.e))
 
 
 def test_a_warm_start_goes_on_jumping_with_a_short_warm_up():
-    cold = run(rivals())
-    warm = run(rivals(warm=cold.warm), num_samples=4000)
+    cold = run(two_modes())
+    warm = run(two_modes(warm=cold.warm), num_samples=4000)
     assert warm.num_warmup_gradients < cold.num_warmup_gradients / 3
     assert_share(warm, 1 / (1 + np.e))
 
@@ -117,18 +117,18 @@ def test_a_warm_state_saved_without_travel_still_starts_a_fit():
 def test_every_evaluation_of_a_jump_is_counted(monkeypatch):
     calls, evaluate = [], Potential.value_and_grad
     monkeypatch.setattr(Potential, "value_and_grad", lambda *a: calls.append(1) or evaluate(*a))
-    result = run(rivals(), backend="eager", warmup_steps=100, num_samples=200)
+    result = run(two_modes(), backend="eager", warmup_steps=100, num_samples=200)
     assert result.num_gradients == len(calls) > 2 * result.stats["n_steps"].sum()
 
 
-def test_scouts_cross_a_barrier_that_holds_a_chain_and_put_the_chain_back():
+def test_a_tempered_run_crosses_a_barrier_that_holds_a_chain_and_puts_the_chain_back():
     target = compile_density(mixture([-4.3, 4.3], [0, 0], [0], scale=1).density, np.ones(1))
     tuning, crossings = warmup.Tuning(8, 0.85, 1.3), np.zeros(2)
     for seed in range(20):
         mover = runner(target, seed, step_size=0.8, position=np.array([-4.3]))
-        scouted = warmup.scout(mover, tuning, 600, starts=[])
+        tempered = warmup.run_tempered(mover, tuning, 600, starts=[])
         assert mover.chain.position == -4.3 and mover.chain.num_gradients > 600
-        crossings += [draws.positions.max() > 2 for draws in (scouted, mover.run(600, 8))]
+        crossings += [draws.positions.max() > 2 for draws in (tempered, mover.run(600, 8))]
     assert crossings[0] >= 10 and crossings[1] <= 4
 
 
