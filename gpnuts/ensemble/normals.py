@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpnuts.modules.dense import dense_moments, is_interleaved
+from gpnuts.predict import unclamped
 
 
 def noise_covariance(
@@ -23,7 +24,7 @@ def normal(
     mean: Tensor, covariance: Tensor | LinearOperator, event_rank: int
 ) -> MultivariateNormal:
     """Return the kind of distribution that the model's `forward` does, and factorise nothing."""
-    cls = MultivariateNormal if event_rank == 1 else MultitaskMultivariateNormal
+    cls = unclamped.MultivariateNormal if event_rank == 1 else unclamped.MultitaskMultivariateNormal
     return cls(mean, to_linear_operator(covariance))
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gpnuts.errors import GPNutsError
 from gpnuts.predict import quadrature
+from gpnuts.predict.unclamped import unclamped
 
 Reshape = Callable[[Tensor], Tensor]
 
@@ -111,7 +112,7 @@ def as_one_member(posterior: TransformedPosterior) -> TransformedMixturePosterio
 
 def normal_mixture(distribution: MultivariateNormal) -> GaussianMixturePosterior:
     """Return the mixture of a normal distribution over its last batch dimension."""
-    mixture = GaussianMixturePosterior(distribution)
+    mixture = GaussianMixturePosterior(unclamped(distribution))
     # BoTorch subtracts raw second moments, which leaves nothing when the mean dwarfs the spread.
     mixture._mixture_variance = total_variance(mixture._mean, mixture._variance)
     return mixture

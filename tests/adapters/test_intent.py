@@ -132,6 +132,25 @@ def test_noise_free_data_in_any_units(units):
     assert model.posterior(GRID).rsample().isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore::botorch.exceptions.InputDataWarning")
+@pytest.mark.parametrize(("dtype", "units"), [(torch.float32, 1e-3), (torch.float64, 1e-7)])
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_predicted_variances_scale_with_the_units(dtype, units, tasks):
+    def variances(units):
+        x, noise = rows(30, 0.1)
+        y = (
+            torch.sin(8 * x + torch.arange(tasks))
+            + torch.cat([noise, noise.flip(0)], -1)[:, :tasks]
+        ) * units
+        parts = gk.MultitaskKernel(gk.RBFKernel(), 2), MultitaskMean(ConstantMean(), 2)
+        model = fit(GP(x, y, *parts[: 2 * (tasks - 1)]).to(dtype), num_members=128)
+        points = GRID.to(dtype)
+        own = model.likelihood(model(points)).variance
+        return torch.stack([model.posterior(points).mixture_variance.mean(), own.mean()]) / units**2
+
+    assert_close(variances(units), variances(1.0), rtol=0.25, atol=0)
+
+
 def test_a_steep_trend_does_not_raise_the_floor():
     x, noise = rows(40, 0.5)
     model = fit(GP(x, 1000 * x + noise))
