@@ -212,10 +212,12 @@ def test_auto_equals_eager_across_the_prior(name):
         ours, theirs = (np.hstack(p.value_and_grad(point)) for p in (auto, eager))
         assert np.isfinite(ours[0]) == np.isfinite(theirs[0])
         if np.isfinite(theirs[0]):
-            # Under bad conditioning, eager itself changes with the last bits of its input.
+            # Under bad conditioning, each side changes with the last bits of its input.
             jolts = 1e-13 * generator.standard_normal((4, auto.dim))
             noise = max(
-                abs(np.hstack(eager.value_and_grad(point + x)) - theirs).max() for x in jolts
+                abs(np.hstack(potential.value_and_grad(point + jolt)) - centre).max()
+                for potential, centre in ((auto, ours), (eager, theirs))
+                for jolt in jolts
             )
             assert np.isfinite(ours).all()
             np.testing.assert_array_less(abs(ours - theirs), 1e-7 * (1 + abs(theirs)) + 100 * noise)

@@ -171,6 +171,14 @@ KERNELS = {
     ),
 }
 
+SINCE_GPYTORCH_1_16 = {
+    "GibbsKernel": lambda: on(gk.GibbsKernel(parts.Widening())),
+    "SphericalLinearKernel": lambda: on(
+        gk.SphericalLinearKernel(torch.tensor([[0.0, 0.0], [1.0, 1.0]]), ard_num_dims=2)
+    ),
+}
+KERNELS |= {getattr(gk, name): x for name, x in SINCE_GPYTORCH_1_16.items() if hasattr(gk, name)}
+
 MEANS = {
     gm.ConstantMean: KERNELS[gk.ScaleKernel],
     gm.ConstantMeanGrad: KERNELS[gk.RBFKernelGrad],

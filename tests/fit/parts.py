@@ -86,6 +86,17 @@ class Gibbs(Kernel):
         return (2 * first * second.mT / squares).sqrt() * decay
 
 
+class Widening(nn.Module):
+    """The same lengthscale as a plain module."""
+
+    def __init__(self):
+        super().__init__()
+        self.line = nn.Parameter(torch.tensor([-1.0, 0.2]))
+
+    def forward(self, x):
+        return torch.exp(self.line[0] + self.line[1] * x[..., :1])
+
+
 class ChangePoint(Kernel):
     """Blends two kernels at a sampled place."""
 

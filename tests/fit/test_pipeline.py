@@ -367,7 +367,7 @@ def test_a_warm_start_keeps_its_coordinates_until_the_units_change(shift, keeps_
     earlier = fit(build(Y[:, 0])).hyperposterior
     adapter = adapter_of(build(Y[:, 0] + shift))
     adapter.problems(earlier)
-    center = adapter.posterior.sites[CONSTANT].chart.center
+    center = adapter.posterior.sites[CONSTANT].mapping.center
     assert center.item() == pytest.approx(Y.mean().item() + (0 if keeps_frame else shift))
     warm = fit(build(Y[:, 0] + shift), warm_start=earlier).hyperposterior
     assert warm.draws[CONSTANT].mean() - shift == pytest.approx(

@@ -16,7 +16,14 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
 
 from gpnuts import GPNutsError
-from tests.fit.catalogue import BOTORCH_MODELS, KERNELS, MEANS, REFUSED, USERS_MODELS
+from tests.fit.catalogue import (
+    BOTORCH_MODELS,
+    KERNELS,
+    MEANS,
+    REFUSED,
+    SINCE_GPYTORCH_1_16,
+    USERS_MODELS,
+)
 from tests.fit.oracles import (
     SHORT,
     SHORT_IS_FINE,
@@ -78,7 +85,8 @@ def names(classes):
 def test_every_kernel_and_mean_has_a_case_and_is_documented(base, table, heading):
     assert exported(base) - set(REFUSED) == set(table)
     assert all(cls in map(type, build().modules()) for cls, build in table.items())
-    assert documented(heading) == names(table)
+    absent = {name for name in SINCE_GPYTORCH_1_16 if not hasattr(gpytorch.kernels, name)}
+    assert documented(heading) - absent == names(table)
 
 
 def test_every_model_has_a_case_and_is_documented():
