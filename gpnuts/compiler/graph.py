@@ -9,6 +9,7 @@ Every value is a float64 tensor; booleans are 0 and 1. A node's `op` is one of:
 | pointwise | a scalar function of same-shaped inputs | its name | |
 | view | an affine re-indexing | an `Axis` per input dimension | an axis's start |
 | reshape, cat, take, scatter | data movement | cat: the dimension | cat: each start |
+| gather | one dimension read at indices | the dimension, the indices' rank | |
 | reduce | over dimensions, which stay with size 1 | how, the dimensions | |
 | a key of `PRIMITIVES` | linear algebra, sorting | options | |
 | unsupported | fails the compilation if the result needs it | the ATen name | |
@@ -139,12 +140,37 @@ class Graph:
         token = self._token((array.shape, hashlib.sha256(array.data).digest()))
         return Node(self, "constant", array.shape, (), None, (), token, False, array)
 
+    def blank(self, shape: Shape) -> Node:
+        """Return a leaf whose value is yet to be set."""
+        return Node(self, "constant", shape, (), None, (), self._token(object()), False)
+
     def _token(self, key: Hashable) -> int:
         return self._tokens.setdefault(key, len(self._tokens))
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
     return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+
+
+def in_order(outputs: Sequence[Node]) -> list[Node]:
+    """Return all that the outputs depend on, each node after its inputs."""
+    seen: dict[Node, None] = {}
+    pending = list(reversed(outputs))
+    while pending:
+        if waiting := [source for source in pending[-1].inputs if source not in seen]:
+            pending += reversed(waiting)
+        else:
+            seen[pending.pop()] = None
+    return list(seen)
+
+
+def with_inputs(node: Node, inputs: Sequence[Node]) -> Node:
+    """Return the same operation on other inputs of the same shapes."""
+    if tuple(inputs) == node.inputs:
+        return node
+    if node.op == "view":
+        return view(inputs[0], node.shape, axes_of(node))
+    return node.graph.node(node.op, node.shape, inputs, node.static, node.offsets)
 
 
 def pointwise(name: str, *operands: Operand) -> Node:
@@ -259,6 +285,13 @@ def take(x: Node, index: np.ndarray | Node) -> Node:
     return x.graph.node("take", index.shape, [flatten(x), index])
 
 
+def gather(x: Node, dim: int, index: np.ndarray) -> Node:
+    """Read one dimension of `x` at `index`, whose dimensions take its place."""
+    dim %= len(x.shape)
+    shape, positions = (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]), index % x.shape[dim]
+    return x.graph.node("gather", shape, [x, x.graph.constant(positions)], (dim, index.ndim))
+
+
 def take_along(x: Node, dim: int, index: Node) -> Node:
     """Read `x` as `torch.gather` does."""
     if not x.shape:
@@ -276,7 +309,10 @@ def scatter(x: Node, index: np.ndarray, shape: Shape) -> Node:
 
 
 def reduce(how: str, x: Node, dims: int | Sequence[int] | None = None, keep: bool = False) -> Node:
-    """Combine by the pointwise function `how` over `dims`, or over all dimensions."""
+    """Combine over `dims`, or over all dimensions.
+
+    `how` is "add", "mul", "amax", or "maximum", which is "amax" without a gradient.
+    """
     rank = len(x.shape)
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
     reduced = {dim % rank for dim in listed} if rank else set()

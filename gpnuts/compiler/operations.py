@@ -16,7 +16,7 @@ from gpnuts.compiler.primitives import matrices, sequences
 from gpnuts.compiler.primitives.cholesky import cholesky, needed_jitter
 from gpnuts.compiler.primitives.distance import expanded_square, squared_distance
 from gpnuts.compiler.primitives.gaussian import gaussian
-from gpnuts.compiler.scalars import SCALAR_FUNCTIONS
+from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, SOFTPLUS
 
 SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided"),
@@ -74,9 +74,7 @@ def _clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> 
 
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     scaled = _scaled(x, beta)
-    return where(
-        scaled > threshold, x, _scaled(log1p(exp(_clamp(scaled, None, threshold))), 1 / beta)
-    )
+    return where(scaled > threshold, x, _scaled(pointwise(SOFTPLUS, scaled), 1 / beta))
 
 
 def _log_sigmoid(x: Node) -> Node:
@@ -135,10 +133,7 @@ def _nonzero(x: Node) -> Node:
 
 
 def _extreme(sign: float, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
-    # As the mean of the entries that reach it, so that they share the gradient.
-    signed = _scaled(x, sign)
-    reaches = equal(signed, g.reduce("maximum", signed, dim, True))
-    return total(where(reaches, x, 0), dim, keepdim) / total(reaches, dim, keepdim)
+    return _scaled(g.reduce("amax", _scaled(x, sign), dim, keepdim), sign)
 
 
 def _extreme_with_index(sign: float, x: Node, dim: int | None = None, keep: bool = False) -> Any:

@@ -35,6 +35,9 @@ SCALAR_FUNCTIONS = (*INSTRUCTIONS, *VECTORISED, *C_MATH, *SPECIAL)
 STOP_GRADIENT = "stop_gradient"
 """One more: the identity, with gradient 0."""
 
+SOFTPLUS = "log1pexp"
+"""And another, which `vector_math` has: log(1 + exp(x))."""
+
 Formula = Any
 """A number; `("argument", k)`, where 0 is the result's gradient; or `(function, *formulas)`."""
 

@@ -1,16 +1,19 @@
 """A recorded graph, split into its structure, which is compiled, and its numbers, which are not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpnuts.compiler.graph import Node, Shape
+from gpnuts.compiler.graph import Node, Shape, in_order
 from gpnuts.errors import GPNutsError
 
 ONE = 0
 """The slot that always holds 1. Every other size and offset has a slot of its own."""
+
+LONG_WIDTH = 16
+"""The size of a long dimension is a multiple of this, which its loops take at a time."""
 
 SINGULAR = -2
 """The status where all guards hold, but a Gaussian's covariance has a pivot of at most 0."""
@@ -39,12 +42,14 @@ class Structure(NamedTuple):
             or `SINGULAR` while all guards hold.
         differentiated: The inputs that the first output is differentiated by.
         slots: The number of slots.
+        long: The slots of the dimensions that loops should run along innermost.
     """
 
     operations: tuple[Operation, ...]
     outputs: tuple[int, ...]
     differentiated: tuple[int, ...]
     slots: int
+    long: tuple[int, ...] = ()
 
 
 @dataclass
@@ -69,6 +74,12 @@ class Recording:
     def shape(self, place: int) -> Shape:
         """Return the shape of an operation's result."""
         return tuple(self.slots[size] for size in self.structure.operations[place].shape)
+
+    def with_long_loops(self, size: int) -> "Recording":
+        """Return a recording whose loops run innermost along any dimension of this size."""
+        sizes = (slot for operation in self.structure.operations for slot in operation.shape)
+        long = tuple(slot for slot in sizes if self.slots[slot] == size and size % LONG_WIDTH == 0)
+        return replace(self, structure=self.structure._replace(long=long))
 
     @property
     def largest_gaussian(self) -> int:
@@ -100,14 +111,7 @@ class Recording:
             slots.append(number)
             return len(slots) - 1
 
-        pending = [*reversed(outputs), *reversed(inputs)]
-        while pending:
-            node = pending[-1]
-            if waiting := [source for source in node.inputs if source not in places]:
-                pending += reversed(waiting)
-                continue
-            if pending.pop() in places:
-                continue
+        for node in in_order([*inputs, *outputs]):
             if node.op == "unsupported":
                 raise TraceInvalid(f"The compiler lacks the operation {node.static}.")
             places[node] = len(operations)

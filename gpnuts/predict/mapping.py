@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gpnuts.compiler import Replay, TraceInvalid, record
+from gpnuts.compiler import Replay, TraceInvalid, record, without_unused_blocks
 from gpnuts.modules.copying import as_double, private_copy
 from gpnuts.modules.dense import make_kernels_dense
 from gpnuts.modules.inspection import owner_of
@@ -185,7 +185,7 @@ class Members:
             with torch.inference_mode(False):
                 template = self.template().cpu()
                 modules = [template, private_copy(template)]
-                recording = record(function, first, floats, skips_unused_blocks=True)
+                recording = record(function, first, floats, rewrite=without_unused_blocks)
                 replay = Replay(recording, device)
                 _verify(replay, function, [*last[:count], *map(_moved, last[count:])])
         except TraceInvalid:

@@ -60,6 +60,16 @@ def is_in_own_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this is a view of, or else this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Return a number that each in-place operation raises, unless it goes through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def argument_names(func: Overload) -> list[str]:
     """Return the names of all of an operation's arguments."""
     return [argument.name for argument in func._schema.arguments]

@@ -115,6 +115,8 @@ def test_private_names_of_torch():
     assert torch_internals.decomposition(torch.ops.prims.exp.default) is torch.exp
     assert "_should_skip_dynamo" in vars(torch_internals.DispatchMode.__base__)
     assert torch_internals.argument_names(aten.add.Tensor) == ["self", "other", "alpha"]
+    assert torch_internals.viewed_tensor(x[1:]) is torch_internals.viewed_tensor(x) is x
+    assert torch_internals.write_count(x) < torch_internals.write_count(x.mul_(2))
 
 
 def test_an_autograd_function_is_told_from_no_grad():

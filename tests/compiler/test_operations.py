@@ -7,7 +7,7 @@ from torch import linalg, special
 
 from gpnuts.compiler import compile_density, gaussian_log_density
 from gpnuts.compiler.backends.replay import Replay
-from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, VECTORISED
+from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, SOFTPLUS, VECTORISED
 from gpnuts.compiler.trace.recorder import record
 from tests.compiler.compare import assert_matches_torch
 
@@ -177,7 +177,7 @@ def test_the_cases_reach_every_scalar_function():
             lambda x, case=case: [case(x.view(3, 5))], [start], stops_gradients=False
         )
         reached |= {x.static for x in recording.structure.operations if x.op == "pointwise"}
-    assert reached == set(SCALAR_FUNCTIONS)
+    assert reached == {*SCALAR_FUNCTIONS, SOFTPLUS}
 
 
 EXTREMES = [

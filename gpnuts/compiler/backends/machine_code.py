@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from gpnuts.compiler.cache import cached
-from gpnuts.compiler.native.codegen import ENTRY_POINTS, SIGNATURE, Binary, build
+from gpnuts.compiler.native.codegen import EACH_SIGNATURE, ENTRY_POINTS, SIGNATURE, Binary, build
 from gpnuts.compiler.native.jit import Library
 from gpnuts.compiler.native.memory import Layout, Memory
 from gpnuts.compiler.primitives import PRIMITIVES
@@ -45,6 +45,7 @@ class Native:
         self._layout = Layout(self._binary.arrays, recording.slots)
         self.addresses = {name: self._library.address(name) for name in ENTRY_POINTS}
         self._call = {name: SIGNATURE(address) for name, address in self.addresses.items()}
+        self._each = EACH_SIGNATURE(self._library.address("each"))
         self.code, self.bytes_per_caller = self._binary.code, 8 * self._layout.size
         inputs = [k for k, operation in enumerate(structure.operations) if operation.op == "input"]
         self._sizes = [
@@ -72,6 +73,12 @@ class Native:
         result = float(memory.value[0]), memory.gradient.copy(), status
         self._idle.append(memory)
         return result
+
+    def each(self, points: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> None:
+        """Fill in `values` `[N]`, with NaN for one in doubt, and `gradients` `[N, size or 0]`."""
+        memory, addresses = self.memory(), (x.ctypes.data for x in (points, gradients, values))
+        self._each(memory.address, *addresses, *points.shape, gradients.shape[1])
+        self._idle.append(memory)
 
     def outputs(self, points: np.ndarray) -> list[np.ndarray]:
         """Return the recording's outputs at `points` `[N, size]`, each as `[N, *shape]`."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpnuts.compiler.graph import Shape
 from gpnuts.compiler.primitives import PRIMITIVES
-from gpnuts.compiler.scalars import STOP_GRADIENT
+from gpnuts.compiler.scalars import SOFTPLUS, STOP_GRADIENT
 from gpnuts.compiler.structure import Operation, Recording
 
 Step = Callable[..., Tensor]
@@ -108,6 +108,8 @@ class Replay:
             return lambda c, x, y: torch.where(c.bool(), x.double(), y.double()), sources
         if name == STOP_GRADIENT:
             return Tensor.detach, sources
+        if name == SOFTPLUS:
+            return partial(torch.nn.functional.softplus, threshold=40), sources
         function = getattr(torch, name, None) or getattr(torch.ops.aten, name)
         return lambda *operands: function(*[x.double() for x in operands]), sources
 
@@ -146,7 +148,14 @@ def _reduce(shape: Shape, static: tuple[str, tuple[int, ...]], x: Tensor) -> Ten
     if combine == "mul":  # The backward pass of `prod` branches on its values.
         sign = 1 - 2 * ((x < 0).sum(dims, keepdim=True) % 2)
         return sign * x.abs().log().sum(dims, keepdim=True).exp()
-    return x.sum(dims, keepdim=True) if combine == "add" else x.detach().amax(dims, keepdim=True)
+    if combine == "add":
+        return x.sum(dims, keepdim=True)
+    return (x if combine == "amax" else x.detach()).amax(dims, keepdim=True)
+
+
+def _gather(shape: Shape, static: tuple[int, int], x: Tensor, index: Tensor) -> Tensor:
+    subscript: Any = (..., index.long(), *[slice(None)] * (len(shape) - sum(static)))
+    return x[subscript]
 
 
 def _cat(shape: Shape, dim: int, *parts: Tensor) -> Tensor:
@@ -172,5 +181,6 @@ _RUN: dict[str, Callable[..., Tensor]] = {
     "reduce": _reduce,
     "cat": _cat,
     "take": _take,
+    "gather": _gather,
     "scatter": _scatter,
 }

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from gpnuts.compiler.native.program import (
+    Buffer,
     Call,
     Expr,
     Loop,
@@ -30,24 +31,30 @@ def backward(program: Program, gradients: Gradients) -> list[Step]:
     for step in reversed(program.steps[: program.ends[0]]):
         if isinstance(step, Call):
             steps += step.backward()
-        elif step.has_gradient and (stores := _gradient_stores(step.stores[0], gradients)):
-            steps.append(dataclasses.replace(step, stores=stores))
+        elif step.has_gradient and (store := step.stores[0]).target.data.active:
+            buffer, index = store.target.data, store.target.args
+            seed = buffer.seed(index) if buffer.seed else buffer.adjoint[index]
+            if store.combine == "mul":
+                seed = seed * store.target / store.value
+            elif store.combine == "amax":  # The entries that reach it share the gradient.
+                reaches = Expr.of("eq", store.value, store.target)
+                count = Buffer(buffer.shape, buffer.order, zeroed=True)[index]
+                steps.append(dataclasses.replace(step, stores=[Store(count, reaches, "add")]))
+                seed = Expr.of("where", reaches, seed / count, 0)
+            if stores := _gradient_stores(store.value, seed, gradients):
+                steps.append(dataclasses.replace(step, stores=stores))
     for step in steps:
         if isinstance(step, Loop) and step.inner is None:
             step.inner = innermost(step)
     return steps
 
 
-def _gradient_stores(store: Store, gradients: Gradients) -> list[Store]:
-    buffer, index = store.target.data, store.target.args
-    if not buffer.active:
-        return []
-    order, active = list(walk([store.value])), set[Expr]()
+def _gradient_stores(value: Expr, seed: Expr, gradients: Gradients) -> list[Store]:
+    order, active = list(walk([value])), set[Expr]()
     for expr in order:
         if expr.data.active if expr.op == "load" else not active.isdisjoint(expr.args):
             active.add(expr)
-    seed = buffer.seed(index) if buffer.seed else buffer.adjoint[index]
-    flowing = {store.value: seed * store.target / store.value if store.combine == "mul" else seed}
+    flowing = {value: seed}
     stores = []
     for expr in reversed(order):
         if expr not in active or expr not in flowing:

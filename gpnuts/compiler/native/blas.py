@@ -4,6 +4,7 @@ Our matrices are row-major, so Fortran sees each one transposed. Flags are integ
 """
 
 from gpnuts.compiler.native.llvm import (
+    BOOLEAN,
     DOUBLE,
     INTEGER,
     POINTER,
@@ -13,6 +14,7 @@ from gpnuts.compiler.native.llvm import (
 )
 
 _BLAS = ("dgemm", "dtrsm", "dtrsv")
+_FEW_COLUMNS = 8
 
 
 def fortran(f: Function, name: str, *arguments: Value | str | float) -> Value:
@@ -56,8 +58,13 @@ def add_product(f: Function, result: Value, left: Value, right: Value, *sizes: V
 def divide(f: Function, factor: Value, target: Value, *sizes: Value) -> None:
     """Multiply `target` in place by the inverse of a triangular matrix."""
     rows, columns, upper, transposed, on_left = sizes
-    fortran(
-        *(f, "dtrsm", _letter(on_left, "R", "L"), _letter(upper, "L", "U")),
-        *(_letter(transposed, "T", "N"), "N", columns, rows, 1.0),
-        *(factor, on_left.differs(0).select(rows, columns), target, columns),
-    )
+    is_narrow = (columns <= _FEW_COLUMNS) & on_left.differs(0)
+    with f.when(is_narrow), f.loop(0, columns) as k:  # dtrsm would first copy the whole factor.
+        letters = _letter(upper, "L", "U"), _letter(transposed, "N", "T"), "N"
+        fortran(f, "dtrsv", *letters, rows, factor, rows, target + k, columns)
+    with f.when(is_narrow.select(f.constant(0, BOOLEAN), 1)):
+        fortran(
+            *(f, "dtrsm", _letter(on_left, "R", "L"), _letter(upper, "L", "U")),
+            *(_letter(transposed, "T", "N"), "N", columns, rows, 1.0),
+            *(factor, on_left.differs(0).select(rows, columns), target, columns),
+        )

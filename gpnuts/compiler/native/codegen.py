@@ -25,6 +25,12 @@ SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
 result is in doubt if a guard has failed, or if the value or the gradient is not finite.
 """
 
+EACH_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 3)
+"""`each(context, points, gradients, values, count, point's size, gradient's size)`.
+
+A value that is in doubt is NaN. A gradient's size of 0 asks for the values alone.
+"""
+
 ENTRY_POINTS = ("value", "value_and_gradient", "outputs")
 
 _FLUSH_DENORMALS = 0x8040
@@ -59,6 +65,7 @@ def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: G
     backward_steps = backward(program, gradients) if structure.differentiated else []
     module, table, names = Module(), Table(structure.slots), dict[Step, str]()
     for kind, steps in (("forward", program.steps), ("backward", backward_steps)):
+        backward_from = table.size
         for count, step in enumerate(steps):
             names[step] = f"{kind}.{count}"
             body = functools.partial(write_step, table=table, step=step)
@@ -87,7 +94,8 @@ def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: G
             return f.intrinsic("fabs", number) < math.inf
 
         plain = f.constant(0, BOOLEAN)
-        zeros = [read(table.zeroed, POINTER), f.constant(0, "i8"), read(table.zeroed + 1), plain]
+        length = read(table.zeroed + 1 + (name == "value_and_gradient"))
+        zeros = [read(table.zeroed, POINTER), f.constant(0, "i8"), length, plain]
         f.call("llvm.memset.p0.i64", zeros)
         for source, target, size in end_to_end(point, program.inputs):
             f.call("llvm.memcpy.p0.p0.i64", [target, source, size * 8, plain])
@@ -107,6 +115,7 @@ def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: G
 
     for name in ENTRY_POINTS:
         module.define(name, [(POINTER, 1)] * 4, functools.partial(entry, name=name), public=True)
+    module.define("each", [(POINTER, 1)] * 4 + [(INTEGER, 1)] * 3, _each, public=True)
     code = str(module)
     return Binary(
         code=code,
@@ -114,8 +123,25 @@ def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: G
         imports=[name for name in module.functions if ".cython_" in name],
         constants={k: table.places[x] for k, x in program.constants.items() if x in table.places},
         outputs=[table.place(output) for output in program.outputs],
-        arrays=table.arrays(),
+        arrays=table.arrays(backward_from),
     )
+
+
+def _each(f: Function, context: Value, *parameters: Value) -> None:
+    points, gradients, values, count, point_size, gradient_size = parameters
+    for name, is_asked in (
+        ("value", gradient_size.equals(0)),
+        ("value_and_gradient", gradient_size > 0),
+    ):
+        with f.when(is_asked), f.loop(0, count) as k:
+            arguments = [
+                context,
+                points + k * point_size,
+                gradients + k * gradient_size,
+                values + k,
+            ]
+            with f.when(f.call(name, arguments, "i32").differs(0)):
+                (values + k).store(math.nan)
 
 
 @contextmanager

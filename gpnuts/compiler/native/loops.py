@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from gpnuts.compiler.native import vector_math
 from gpnuts.compiler.native.llvm import (
+    BOOLEAN,
     DOUBLE,
     INTEGER,
     POINTER,
@@ -27,8 +28,8 @@ from gpnuts.compiler.native.program import (
     walk,
 )
 from gpnuts.compiler.native.traversal import is_strided
-from gpnuts.compiler.scalars import SPECIAL, STOP_GRADIENT, VECTORISED
-from gpnuts.compiler.structure import ONE
+from gpnuts.compiler.scalars import SOFTPLUS, SPECIAL, STOP_GRADIENT, VECTORISED
+from gpnuts.compiler.structure import LONG_WIDTH, ONE
 
 
 def _as_double(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -43,6 +44,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("add", "iadd"), operator.add),
     **dict.fromkeys(("mul", "imul"), operator.mul),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "maximum")},
+    "amax": _intrinsic("maximum"),
     STOP_GRADIENT: lambda x: x,
     "sub": operator.sub,
     "neg": operator.neg,
@@ -59,7 +61,7 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "to_int": lambda x: x.cast("fptosi", "i32").cast("sext", INTEGER),
     "to_float": lambda x: x.cast("trunc", "i32").cast("sitofp", DOUBLE),
 }
-_NEUTRAL = {"add": 0.0, "mul": 1.0, "maximum": float("-inf")}
+_NEUTRAL = {"add": 0.0, "mul": 1.0, "maximum": float("-inf"), "amax": float("-inf")}
 
 
 def write_step(function: Function, pointer: Value, table: Table, step: Step) -> None:
@@ -86,9 +88,12 @@ class _Writer:
 
     def loop(self, step: Loop) -> None:
         # Twice the usual width hides the latency of exp and sqrt where most time is spent.
-        self.is_hot = step.triangle is not None
+        self.is_hot = step.triangle is not None or step.is_long
         if step.inner is not None:
-            self.inner, self.width = step.inner, 8 if self.is_hot else 4
+            self.inner, self.width = (
+                step.inner,
+                LONG_WIDTH if step.is_long else 8 if self.is_hot else 4,
+            )
         expressions = list(walk(x for s in step.stores for x in (s.value, *s.target.args)))
         self._hoist([x for x in expressions if not x.variables])
         with self._outer_loops(step.shape):
@@ -132,6 +137,8 @@ class _Writer:
             numbers = self.first_lane.cast("sitofp", DOUBLE) + f.lanes(width, DOUBLE)
             self.values[Expr.of("to_float", variable)] = numbers
             self.mask = numbers < stop.cast("sitofp", DOUBLE)
+            if step.is_long:
+                self.mask = f.constant(1, BOOLEAN).spread(width)
             for expr in expressions:
                 self._evaluate(expr)
             for store in step.stores:
@@ -221,7 +228,7 @@ class _Writer:
         if expr.op in _INSTRUCTIONS:
             return _INSTRUCTIONS[expr.op](*operands)
         operands = f.align(*operands)
-        if expr.op in VECTORISED:
+        if expr.op in (*VECTORISED, SOFTPLUS):
             body = getattr(vector_math, expr.op)
             return body(f, *operands) if self.is_hot else call_shared(body, *operands, returns=True)
         if operands[0].width == 1:

@@ -21,12 +21,16 @@ from gpnuts.compiler.native.program import (
 from gpnuts.compiler.structure import ONE, Operation, Structure
 
 _MAX_FUSED_DEPTH = 48  # Bounds Python's recursion, whatever the length of the graph.
-_NEUTRAL = {"mul": 1.0, "maximum": -math.inf}
+_NEUTRAL = {"mul": 1.0, "maximum": -math.inf, "amax": -math.inf}
 
 
 def lower(structure: Structure, primitives: Mapping[str, Lowering]) -> Program:
     """Return the forward pass of `structure`."""
-    operations, program, lowerings = structure.operations, Program(), {**_STORED, **primitives}
+    operations, program, lowerings = (
+        structure.operations,
+        Program(long=set(structure.long)),
+        {**_STORED, **primitives},
+    )
     stored = _stored_pointwise(structure)
     elements: list[Element] = []
     for place, operation in enumerate(operations):
@@ -64,17 +68,19 @@ def _stored_pointwise(structure: Structure) -> set[int]:
         users[place].add(("output", k))
     for place, operation in reversed(list(enumerate(structure.operations))):
         is_shared = len(users[place]) > 1 or place in repeated or depth[place] > _MAX_FUSED_DEPTH
-        if operation.op in ("pointwise", "take") and is_shared:
+        if operation.op in ("pointwise", "take", "gather") and is_shared:
             stored.add(place)
             users[place], depth[place] = {place}, 0
         for k, source in enumerate(operation.inputs):
             if operation.op not in _FUSED:
                 users[source].add((place, k))
+                if operation.op == "reduce" and operation.static[0] == "amax":
+                    repeated.add(source)  # Its gradient compares the same bits again.
                 continue
             users[source] |= users[place]
             depth[source] = max(depth[source], depth[place] + 1)
             is_broadcast = operation.op == "view" and (place in repeated or _broadcasts(operation))
-            if is_broadcast or operation.op == "take":
+            if is_broadcast or operation.op in ("take", "gather"):
                 repeated.add(source)
     return stored
 
@@ -93,8 +99,14 @@ def _view(operation: Operation, inputs: list[Element], index: Index) -> Expr:
     return inputs[0](tuple(map(position, operation.static, operation.offsets)))
 
 
+def _gather(operation: Operation, inputs: list[Element], index: Index) -> Expr:
+    dim, stop = operation.static[0], sum(operation.static)
+    return inputs[0]((*index[:dim], Expr.of("to_int", inputs[1](index[dim:stop])), *index[stop:]))
+
+
 _FUSED: dict[str, Callable[[Operation, list[Element], Index], Expr]] = {
     "view": _view,
+    "gather": _gather,
     "pointwise": lambda op, inputs, index: Expr.of(op.static, *(x(index) for x in inputs)),
     "iota": lambda op, _, index: Expr.of("to_float", index[op.static]),
     "take": lambda _, inputs, index: inputs[0]((Expr.of("to_int", inputs[1](index)),)),

@@ -1,7 +1,7 @@
 """Where a program's buffers lie in memory, and the table that tells the machine code.
 
-The table holds the recording's slots, then the address and length of the zeroed region, then
-each buffer's address followed by its strides.
+The table holds the recording's slots, then the address of the zeroed region, its length for the
+forward pass and its whole length, then each buffer's address followed by its strides.
 """
 
 import math
@@ -19,7 +19,7 @@ class Table:
 
     def __init__(self, slots: int) -> None:
         self.zeroed = slots
-        self.size = slots + 2
+        self.size = slots + 3
         self.places: dict[Any, int] = {}
 
     def place(self, buffer: Buffer) -> int:
@@ -30,12 +30,18 @@ class Table:
             self.size += 1 + len(buffer.shape)
         return self.places[buffer]
 
-    def arrays(self) -> list["Array"]:
-        """Describe the buffers, the zeroed ones first and each alias after its base."""
+    def arrays(self, backward_from: int) -> list["Array"]:
+        """Describe the buffers, the zeroed ones first and each alias after its base.
+
+        Args:
+            backward_from: The first place of the buffers that only the backward pass uses.
+        """
         ordered = sorted(self.places, key=lambda x: (x.base is not None, not x.zeroed))
         return [
-            Array(self.places[x], x.shape, x.order, x.padded, x.zeroed, self.places.get(x.base))
-            for x in ordered
+            Array(
+                k, x.shape, x.order, x.padded, x.zeroed, k < backward_from, self.places.get(x.base)
+            )
+            for x, k in zip(ordered, map(self.places.__getitem__, ordered), strict=True)
         ]
 
 
@@ -47,6 +53,7 @@ class Array(NamedTuple):
     order: list[int]
     padded: bool
     zeroed: bool
+    is_forward: bool
     base: int | None
 
 
@@ -60,7 +67,7 @@ class Layout:
 
     def __init__(self, arrays: list[Array], slots: list[int]) -> None:
         self.shapes = {array.place: [slots[size] for size in array.shape] for array in arrays}
-        self.entries = [*slots, 0, 0] + [0] * sum(1 + len(array.shape) for array in arrays)
+        self.entries = [*slots, 0, 0, 0] + [0] * sum(1 + len(array.shape) for array in arrays)
         self.addresses = [len(slots), *self.shapes]
         self.size = 0
         for array in arrays:
@@ -74,6 +81,8 @@ class Layout:
             if not array.base:
                 self.size += -(-math.prod(sizes) // _LINE) * _LINE
                 if array.zeroed:
+                    self.entries[len(slots) + 2] = 8 * self.size
+                if array.zeroed and array.is_forward:
                     self.entries[len(slots) + 1] = 8 * self.size
         self.size += 2 * _LINE  # For alignment, and the last vector's overrun.
 

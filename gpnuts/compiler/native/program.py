@@ -155,6 +155,7 @@ class Loop:
     Attributes:
         triangle: Dimensions (i, j) of which only j ≥ i is visited.
         inner: The dimension that is innermost and vectorised.
+        is_long: Whether that dimension is known to be long.
         has_gradient: False where a primitive's closed form stands in for it.
     """
 
@@ -162,6 +163,7 @@ class Loop:
     stores: list[Store]
     triangle: tuple[int, int] | None = None
     inner: int | None = None
+    is_long: bool = False
     has_gradient: bool = True
 
     def accesses(self) -> list[Expr]:
@@ -200,6 +202,7 @@ class Program:
         steps: In order. The first `ends[k]` of them give `outputs[k]`.
         outputs: As in the structure.
         constants: The buffer of each constant, by its place in the structure.
+        long: The slots of the dimensions that loops should run along innermost.
     """
 
     inputs: list[Buffer] = field(default_factory=list)
@@ -207,6 +210,7 @@ class Program:
     outputs: list[Buffer] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     constants: dict[int, Buffer] = field(default_factory=dict)
+    long: set[int] = field(default_factory=set)
 
     def loop(self, shape: Slots, target: Expr, value: Expr, combine: str | None = None) -> Loop:
         """Append a loop with one store."""
@@ -220,6 +224,20 @@ class Program:
         index = indices(buffer.shape)
         self.loop(buffer.shape, buffer[index], element(index))
         return buffer
+
+    def loaded(self, element: Element, shape: Slots) -> Element:
+        """Return elements that are cheap to read many times: stored, unless they are already."""
+        if element(indices(shape)).op == "load":
+            return element
+        return self.store(element, Buffer(shape)).__getitem__
+
+    def operand(self, element: Element, shape: Slots) -> Buffer:
+        """Return a row-major buffer for a routine to read. Data need no copy for that."""
+        for data in self.constants.values():
+            if element == data.__getitem__:
+                data.order[:] = range(len(shape))
+                return data
+        return self.store(element, Buffer.row_major(shape))
 
 
 Lowering = Callable[[Program, Operation, list[Element], list[Slots]], Buffer]

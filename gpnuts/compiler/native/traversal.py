@@ -10,9 +10,13 @@ def plan_traversal(program: Program) -> None:
     """Complete the loops and buffers of a forward pass."""
     _spread_triangles(program)
     loops = [step for step in reversed(program.steps) if isinstance(step, Loop)]
-    # Loops over pairs of points do most of the work, so they choose first.
-    for loop in sorted(loops, key=lambda loop: loop.triangle is None):
-        loop.inner = innermost(loop)
+    for loop in loops:
+        long = [dim for dim, size in enumerate(loop.shape) if size in program.long]
+        if long and not loop.triangle:
+            loop.inner, loop.is_long = long[0], True
+    # Long loops and those over pairs of points do most of the work, so they choose first.
+    for loop in sorted(loops, key=lambda loop: not (loop.triangle or loop.is_long)):
+        loop.inner = loop.inner if loop.is_long else innermost(loop)
         # Of two reads of one buffer, as x[i] - x[j] has, the one that moves decides.
         for access in sorted(loop.accesses(), key=lambda x: loop.inner not in x.variables):
             if not (buffer := access.data).order:

@@ -1,9 +1,9 @@
 """Elementary functions on whole vectors, to a few ulp; LLVM would call libm lane by lane."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from gpnuts.compiler.native.llvm import DOUBLE, INTEGER, Function, Value
+from gpnuts.compiler.native.llvm import BOOLEAN, DOUBLE, INTEGER, Function, Value, Variable
 
 _ROUNDER = 1.5 * 2.0**52  # Adding it rounds to an integer, which is left in the low bits.
 _LOG_2 = (math.log(2), 2.3190468138462996e-17)  # Two doubles whose sum has twice the precision.
@@ -72,7 +72,21 @@ def cos(f: Function, x: Value) -> Value:
 
 
 def sigmoid(f: Function, x: Value) -> Value:
-    return 1.0 / (exp(f, -x) + 1.0)
+    return _unless_saturated(f, x, (x > 0.0).select(1.0, 0.0), lambda: 1.0 / (exp(f, -x) + 1.0))
+
+
+def log1pexp(f: Function, x: Value) -> Value:
+    ramp = (x < 0.0).select(0.0, x)
+    return _unless_saturated(f, x, ramp, lambda: ramp + log1p(f, exp(f, -f.intrinsic("fabs", x))))
+
+
+def _unless_saturated(f: Function, x: Value, limit: Value, exact: Callable[[], Value]) -> Value:
+    """A smoothed step with a small temperature is at its limit for whole vectors of samples."""
+    result, is_far = Variable(limit), f.intrinsic("fabs", x) > 708.0
+    lanes = is_far.select(f.constant(0, BOOLEAN), 1)
+    with f.when(f.emit(f"bitcast {lanes} to i{x.width}", f"i{x.width}").differs(0)):
+        result.set(exact())
+    return result.get()
 
 
 def pow(f: Function, base: Value, exponent: Value) -> Value:

@@ -200,10 +200,10 @@ def _replay_cross(_: Any, left: Tensor, right: Tensor) -> Tensor:
 def _lower_cross(
     program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]
 ) -> Buffer:
-    left, right = (program.store(inputs[k], Buffer(shapes[k])) for k in range(2))
+    left, right = map(program.loaded, inputs, shapes)
     result, shape = Buffer(op.shape, zeroed=True), op.shape + shapes[0][-1:]
     *batch, i, j, k = indices(shape)
-    difference = left[(*batch, i, k)] - right[(*batch, j, k)]
+    difference = left((*batch, i, k)) - right((*batch, j, k))
     program.loop(shape, result[(*batch, i, j)], difference * difference, "add")
     return result
 

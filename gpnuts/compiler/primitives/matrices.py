@@ -51,7 +51,7 @@ def _replay_matmul(_: None, left: Tensor, right: Tensor) -> Tensor:
 def _lower_matmul(
     program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]
 ) -> Buffer:
-    left, right = (program.store(inputs[k], Buffer.row_major(shapes[k])) for k in range(2))
+    left, right = map(program.operand, inputs, shapes)
     result = Buffer.row_major(op.shape, zeroed=True, active=left.active or right.active)
     program.steps.append(call := product(result, left, right))
     call.backward = lambda: [
@@ -79,7 +79,8 @@ def _lower_solve(
     program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]
 ) -> Buffer:
     upper = op.static
-    factor, result = (program.store(inputs[k], Buffer.row_major(shapes[k])) for k in range(2))
+    factor = program.operand(inputs[0], shapes[0])
+    result = program.store(inputs[1], Buffer.row_major(shapes[1]))
     result.active |= factor.active
     program.steps.append(call := division(factor, result, upper, transposed=False, left=True))
     work = Buffer.row_major(factor.shape, zeroed=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from gpnuts.compiler import graph as g
 from gpnuts.compiler.graph import Graph, Node
 from gpnuts.compiler.primitives.distance import fill_diagonal
+from gpnuts.runtime.torch_internals import viewed_tensor
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 """A tensor's shape, strides and offset in its storage."""
@@ -82,11 +83,14 @@ class Storages:
             self._live[storage] = _Contents({layout: node})
             return
         if storage not in self._live:
-            data = tensor.as_strided((capacity,), (1,), 0)
+            data, base = tensor.as_strided((capacity,), (1,), 0), viewed_tensor(tensor)
+            data = base if base.numel() == capacity and base.is_contiguous() else data
             self.define(data, self.snapshot(data))
         contents = self._live[storage]
         if whole_layout := contents.diagonal_of.get(layout):
             whole = fill_diagonal(contents.views[whole_layout], node)
+        elif replaced := _with_slice(*next(iter(contents.views.items())), layout, node):
+            whole_layout, whole = next(iter(contents.views)), replaced
         else:
             whole_layout, whole, places = contents.places(capacity)
             written = torch.arange(whole.size, whole.size + node.size, device="cpu")
@@ -94,3 +98,18 @@ class Storages:
             both = g.cat([g.flatten(whole), g.flatten(node)])
             whole = g.take(both, places.as_strided(*whole_layout).numpy())
         self._live[storage] = _Contents({whole_layout: whole, layout: node})
+
+
+def _with_slice(whole_layout: Layout, whole: Node, layout: Layout, node: Node) -> Node | None:
+    """Return `whole` with `node` written to `layout`, if that is a slice along one dimension."""
+    shape, strides, origin = whole_layout
+    steps = [(size, stride) for size, stride in zip(*layout[:2], strict=True) if size > 1]
+    for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        length, (start, rest) = node.size * size // whole.size, divmod(layout[2] - origin, stride)
+        block = (*shape[:dim], length, *shape[dim + 1 :])
+        is_same = steps == [(n, step) for n, step in zip(block, strides, strict=True) if n > 1]
+        if is_same and length and not rest and 0 <= start <= size - length:
+            before = g.narrow(whole, dim, 0, start)
+            after = g.narrow(whole, dim, start + length, size - start - length)
+            return g.cat([before, g.reshape(node, block), after], dim)
+    return None

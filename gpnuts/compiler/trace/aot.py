@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpnuts.compiler.graph import Graph, Node
 from gpnuts.compiler.operations import RULES
-from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, STOP_GRADIENT, Formula, Gradients
+from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, SOFTPLUS, STOP_GRADIENT, Formula, Gradients
 from gpnuts.compiler.trace.recorder import describe
 
 _TRACING = threading.RLock()  # `make_fx` keeps its state in globals.
@@ -34,7 +34,11 @@ def scalar_gradients() -> Gradients:
     """
     with torch.inference_mode(False):
         traced = {x: _scalar_gradient(x) for x in SCALAR_FUNCTIONS if x not in _COMPARISONS}
-    return {**traced, **{name: [0.0, 0.0] for name in _COMPARISONS}, STOP_GRADIENT: [0.0]}
+    own: Gradients = {
+        STOP_GRADIENT: [0.0],
+        SOFTPLUS: [("mul", ("argument", 0), ("sigmoid", ("argument", 1)))],
+    }
+    return {**traced, **{name: [0.0, 0.0] for name in _COMPARISONS}, **own}
 
 
 def _scalar_gradient(name: str) -> list[Formula | None]:

@@ -1,6 +1,7 @@
 """Records the operations that move elements, by running them on the elements' numbers."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,12 +39,21 @@ class Indexing:
 
     def move(self, name: str, func: Overload, args: Any, options: Any) -> Node:
         """Record one of `MOVES`."""
+        if name == "repeat":
+            pairs = list(itertools.zip_longest(args[0].shape[::-1], args[1][::-1], fillvalue=1))
+            if all(1 in pair for pair in pairs):
+                return g.expand(self._storages.read(args[0]), tuple(a * b for a, b in pairs[::-1]))
         moved = MOVES[name]
         indices = list(tensors_in(x for place, x in enumerate(args) if place not in moved))
         is_lookup = name in LOOKUPS and all(x.dtype != torch.bool and x.numel() for x in indices)
         if is_lookup and args[0].dim() and any(map(self._storages.is_live, indices)):
             return self._look_up(name, *args)
         self._freeze(indices)
+        if name in ("index_select", "index") and is_lookup and len(indices) == 1 and args[0].dim():
+            is_selection = name == "index_select"
+            dim = args[1] if is_selection else [x is None for x in args[1]].index(False)
+            index = indices[0].reshape(-1) if is_selection else indices[0]
+            return g.gather(self._storages.read(args[0]), dim, index.numpy(force=True))
         numbered, sources, count = list(args), list[Node](), 0
         numbered += [0] * (moved[-1] + 1 - len(args))  # The default padding.
         graph = self._storages.read(args[0]).graph

@@ -24,7 +24,6 @@ from gpnuts.compiler.operations import BOOLEAN_RULES, MOVES, RESHAPES, RULES, SH
 from gpnuts.compiler.scalars import STOP_GRADIENT
 from gpnuts.compiler.structure import SINGULAR, Recording, TraceInvalid
 from gpnuts.compiler.trace.aliasing import Storages
-from gpnuts.compiler.trace.blocks import Slicer
 from gpnuts.compiler.trace.indexing import PUTS, Indexing, tensors_in
 from gpnuts.runtime.torch_internals import (
     DispatchMode,
@@ -53,7 +52,7 @@ def record(
     inputs: Sequence[Tensor],
     differentiated: Sequence[int] = (),
     stops_gradients: bool = True,
-    skips_unused_blocks: bool = False,
+    rewrite: Callable[[list[Node]], list[Node]] = list,
 ) -> Recording:
     """Run `function` once, or raise `TraceInvalid` if it cannot be compiled.
 
@@ -62,7 +61,7 @@ def record(
         inputs: Examples, which fix the shapes.
         differentiated: The places of the inputs that will need gradients.
         stops_gradients: Whether `detach` and `torch.no_grad` stop them, as they do in torch.
-        skips_unused_blocks: Whether to rewrite outputs that are slices so that they compute less.
+        rewrite: Takes the outputs, with the status second, and returns ones with the same values.
     """
     recorder, copies, leaves = _Recorder(stops_gradients), [], []
     for place, x in enumerate(inputs):
@@ -76,8 +75,6 @@ def record(
     if recorder.failure:
         raise TraceInvalid(recorder.failure)
     outputs = list(map(recorder.storages.read, results))
-    if skips_unused_blocks:
-        outputs = list(map(Slicer(), outputs))
     status = recorder.graph.constant(0)
     for node in recorder.graph.gaussians:
         status = g.where(g.total(g.pointwise("eq", node, -math.inf)), SINGULAR, status)
@@ -85,7 +82,7 @@ def record(
         status = g.where(failures, number, status)
     outputs.insert(1, status)
     lines = list(recorder.guards.values())
-    return Recording.of(leaves, outputs, differentiated, lines, recorder.has_own_gradients)
+    return Recording.of(leaves, rewrite(outputs), differentiated, lines, recorder.has_own_gradients)
 
 
 @functools.cache
@@ -228,8 +225,11 @@ class _Recorder(DispatchMode):
             return result
         result = func(*args, **kwargs)
         outputs = list(tensors_in([result]))
-        if not targets and not any(x.is_floating_point() for x in live):
-            for tensor in live:  # Such as `nonzero` of a mask, which seldom changes.
+        is_discrete = name == "_unique2" or not any(x.is_floating_point() for x in live)
+        if not targets and is_discrete:
+            for (
+                tensor
+            ) in live:  # Such as `nonzero` of a mask or `unique` tasks, which seldom change.
                 self.freeze(tensor)
             return result
         label = f"{func} ({_calling_line()})"

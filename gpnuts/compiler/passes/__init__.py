@@ -1,0 +1,1 @@
+"""Rewrites of a recorded graph that leave its outputs as they are."""
