@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 from gpnuts.errors import GPNutsError, GPNutsWarning
 
 if TYPE_CHECKING:
-    from gpnuts.ensemble import load_state_dict, member_models, select_members, unfit
+    from gpnuts.ensemble import (
+        as_single_model,
+        load_state_dict,
+        member_models,
+        select_members,
+        unfit,
+    )
     from gpnuts.fit import compile_potential, fit_fully_bayesian, to_world
     from gpnuts.models import SaasGP
+    from gpnuts.predict.compiled import compile_acquisition
 
 __version__ = "0.1.0"
 
@@ -16,6 +23,8 @@ __all__ = [
     "GPNutsError",
     "GPNutsWarning",
     "SaasGP",
+    "as_single_model",
+    "compile_acquisition",
     "compile_potential",
     "fit_fully_bayesian",
     "load_state_dict",
@@ -28,6 +37,8 @@ __all__ = [
 # Loaded on first use, so that `import gpnuts` costs nothing and extras stay optional.
 _MODULE_OF = {
     "SaasGP": "models",
+    "as_single_model": "ensemble",
+    "compile_acquisition": "predict.compiled",
     "compile_potential": "fit",
     "fit_fully_bayesian": "fit",
     "load_state_dict": "ensemble",

@@ -6,8 +6,10 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
+from botorch.acquisition import OneShotAcquisitionFunction
 from botorch.models import MixedSingleTaskGP, MultiTaskGP, SingleTaskGP, SingleTaskMultiFidelityGP
 from botorch.models.fully_bayesian import SaasFullyBayesianSingleTaskGP
 from botorch.models.fully_bayesian_multitask import SaasFullyBayesianMultiTaskGP
@@ -23,6 +25,7 @@ from gpnuts.ensemble import is_ensemble_state, load_state_dict
 from gpnuts.errors import GPNutsError, import_extra
 from gpnuts.fit import count_members, fit_fully_bayesian
 from gpnuts.models import SaasGP
+from gpnuts.predict.compiled import compile_acquisition
 from gpnuts.sampling import Options
 
 import_extra("ax", "ax")
@@ -33,6 +36,7 @@ from ax.api.client import Client  # noqa: E402
 from ax.generation_strategy.generation_strategy import GenerationStrategy  # noqa: E402
 from ax.generation_strategy.generator_spec import GeneratorSpec  # noqa: E402
 from ax.generators.torch.botorch_modular import surrogate, utils  # noqa: E402
+from ax.generators.torch.botorch_modular.acquisition import Acquisition  # noqa: E402
 from ax.generators.torch.botorch_modular.generator import BoTorchGenerator  # noqa: E402
 from ax.storage import botorch_modular_registry as registry  # noqa: E402
 
@@ -129,6 +133,37 @@ for _function in REPLACEMENTS.values():
     registry.REVERSE_ACQUISITION_FUNCTION_REGISTRY[_name] = _function
 
 
+class CompiledAcquisition(Acquisition):
+    """Ax's acquisition step, with its function passed through `gpnuts.compile_acquisition`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        on_cpu = self.device is None or self.device.type == "cpu"
+        if on_cpu and not isinstance(self.acqf, OneShotAcquisitionFunction):
+            self.acqf = compile_acquisition(self.acqf)
+
+
+registry.register_acquisition(CompiledAcquisition)
+
+# Ax builds a model and then fits it, and tells only the first step which metric it is for.
+_last_fit: ContextVar[Any] = ContextVar("last fit of the metric", default=None)
+
+
+@surrogate.submodel_input_constructor.register(NutsModel)
+@surrogate.submodel_input_constructor.register(NutsMultiTaskGP)
+def _model_inputs(model_class: type, **context: Any) -> dict[str, Any]:
+    _last_fit.set(_hyperposterior_of(context["surrogate"], context["dataset"]))
+    parent = next(base for base in model_class.__mro__ if not issubclass(base, NutsModel))
+    return surrogate.submodel_input_constructor.dispatch(parent)(model_class, **context)
+
+
+def _hyperposterior_of(owner: surrogate.Surrogate, dataset: SupervisedDataset) -> Any:
+    """Read the model that a surrogate keeps private for a metric, if it may start warm."""
+    names: Any = tuple(dataset.outcome_names)
+    model = owner._submodels.get(names)
+    return getattr(model, "hyperposterior", None) if owner.warm_start_refit else None
+
+
 @surrogate.submodel_input_constructor.register(NutsDefaultGP)
 def _choose_model(_: type, **context: Any) -> dict[str, Any]:
     """Ax's choice depends on the search space after its transforms, so it waits until the fit."""
@@ -140,6 +175,10 @@ def _choose_model(_: type, **context: Any) -> dict[str, Any]:
 
 @utils.fit_botorch_model.register(NutsModel)
 def _fit(model: Any, mll_class: Any = None, mll_options: dict[str, Any] | None = None) -> None:
+    if (earlier := _last_fit.get()) is not None and not hasattr(model, "hyperposterior"):
+        # Unlike `warm_start`, a model's own earlier fit is passed over if its structure differs.
+        model.hyperposterior = earlier
+    _last_fit.set(None)
     fit_fully_bayesian(model, **{"disable_progbar": True, **(mll_options or {})})
 
 
@@ -231,6 +270,9 @@ def _new_arguments(spec: GeneratorSpec, converted: Callable[[Any], Any]) -> dict
     if built:
         refits = {"refit_on_cv": built.refit_on_cv, "warm_start_refit": built.warm_start_refit}
         arguments = {"surrogate": surrogate.Surrogate(new, **refits)}
+    has_several = len(given.get("botorch_acqf_classes_with_options") or ()) > 1
+    if given.get("acquisition_class") in (None, Acquisition) and not has_several:
+        arguments["acquisition_class"] = CompiledAcquisition
     if given.get("botorch_acqf_class") in REPLACEMENTS:
         arguments["botorch_acqf_class"] = REPLACEMENTS[given["botorch_acqf_class"]]
     return arguments

@@ -35,7 +35,7 @@ from botorch.acquisition.multi_objective import logei
 from botorch.models import PairwiseGP
 from botorch.models.transforms import Bilog, Log
 
-from gpnuts import GPNutsError, SaasGP, acquisition, member_models
+from gpnuts import GPNutsError, SaasGP, acquisition, fit_fully_bayesian, member_models
 from gpnuts.ax import (
     NutsMixedGP,
     NutsMultiFidelityGP,
@@ -44,6 +44,7 @@ from gpnuts.ax import (
     NutsSingleTaskGP,
     use_gpnuts,
 )
+from gpnuts.predict.compiled import _Evaluator
 from tests.examples import BRIEF, ignore_mixing
 
 pytestmark = ignore_mixing
@@ -131,11 +132,32 @@ client = Client.load_from_json_file("client.json")
 client.get_next_trials(max_trials=1)
 model = client._generation_strategy.adapter.generator.surrogate.model
 print(isinstance(model, gpnuts.ax.NutsSaasGP), model.num_mcmc_samples, len(client.summarize()))
+print(client._generation_strategy.adapter.generator.acquisition_class.__name__)
 """
     run = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=200
     )
-    assert run.stdout.split() == ["True", "4", "14"], run.stderr
+    assert run.stdout.split() == ["True", "4", "14", "CompiledAcquisition"], run.stderr
+
+
+@pytest.mark.parametrize("objective", ["a", "a, b"])
+def test_each_trial_is_compiled_and_starts_from_its_metrics_last_fit(objective, monkeypatch):
+    client, fits, evaluators = use_gpnuts(started(objective=objective), **BRIEF), [], set()
+    evaluate = _Evaluator._evaluate
+
+    def fit(model, **options):
+        earlier = getattr(model, "hyperposterior", None)
+        fits.append((earlier, fit_fully_bayesian(model, **options).hyperposterior))
+
+    monkeypatch.setattr("gpnuts.ax.fit_fully_bayesian", fit)
+    monkeypatch.setattr(_Evaluator, "_evaluate", lambda e, *x: evaluators.add(e) or evaluate(e, *x))
+    for _ in range(2):
+        ((index, point),) = client.get_next_trials(max_trials=1).items()
+        client.complete_trial(index, {k: v for k, v in outcomes(point).items() if k in objective})
+    first, second = fits[: len(fits) // 2], fits[len(fits) // 2 :]
+    assert [earlier for earlier, _ in first] == [None] * len(objective.split())
+    assert [earlier for earlier, _ in second] == [result for _, result in first]
+    assert len(evaluators) == 2 and not any(each._is_refused for each in evaluators)
 
 
 def test_several_objectives_and_a_categorical_parameter(monkeypatch):

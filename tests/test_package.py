@@ -26,13 +26,13 @@ MAY_IMPORT = {
     **dict.fromkeys(RESULTS - {"errors"}, RESULTS),
     "models": {"errors"},
     "modules": BASE | {"compiler"},
-    "predict": BASE | {"compiler", "world", "modules"},
+    "predict": BASE | {"compiler", "hyperposterior", "world", "modules"},
     "ensemble": BASE | {"world", "hyperposterior", "models", "modules", "predict"},
     "acquisition": {"errors", "ensemble"},
     "adapters": ENGINE | {"hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both
     "ppl": ENGINE | RESULTS | {"adapters", "modules"},
-    "ax": {"errors", "acquisition", "ensemble", "fit", "models", "sampling"},
+    "ax": {"errors", "acquisition", "ensemble", "fit", "models", "predict", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}
 MUST_NOT_KNOW = dict.fromkeys(ENGINE, GP_LIBRARIES)

@@ -1,6 +1,7 @@
 """Draws of the hyperparameters, loaded in place into a model that BoTorch sees as an ensemble."""
 
 from gpnuts.ensemble import attaching, paths  # noqa: F401  (they register with torch and BoTorch)
+from gpnuts.ensemble.as_one import as_single_model
 from gpnuts.ensemble.conversion import (
     convert,
     install,
@@ -15,6 +16,7 @@ from gpnuts.ensemble.ownership import changing
 from gpnuts.ensemble.payload import is_ensemble_state
 
 __all__ = [
+    "as_single_model",
     "changing",
     "convert",
     "evenly_spaced",

@@ -64,8 +64,9 @@ _FLAGS = {
     settings.fast_computations.log_prob: False,
     settings.fast_computations.solves: False,
 }
+COMPILABLE_JITTER = Override(cholesky, "_psd_safe_cholesky", _safe_cholesky)
 _OVERRIDES = [
-    Override(cholesky, "_psd_safe_cholesky", _safe_cholesky),
+    COMPILABLE_JITTER,
     *(Override(flag, "on", state.__bool__) for flag, state in _FLAGS.items()),
 ]
 

@@ -10,12 +10,23 @@ import torch
 from linear_operator import LinearOperator, to_linear_operator
 from torch import Size, Tensor
 
+Compute = Callable[[Tensor], Tensor]
+"""Takes positions in a flattened batch, and returns the matrices there."""
+
 
 def deferred_covariance(variance: Tensor, compute: Callable[[], Tensor]) -> LinearOperator:
     """Return a `... x q x q` operator from its diagonal and a function that builds all of it."""
+    matrices = functools.cache(compute)
+    return deferred_matrices(
+        variance, lambda at: matrices().reshape(-1, *[variance.shape[-1]] * 2)[at]
+    )
+
+
+def deferred_matrices(variance: Tensor, compute: Compute) -> LinearOperator:
+    """As `deferred_covariance`, with a function that builds only the matrices that are read."""
     batch = variance.shape[:-1]
     origin = torch.arange(batch.numel(), device=variance.device).view(*batch, 1, 1)
-    return DeferredCovariance(variance.unsqueeze(-1), origin, compute=functools.cache(compute))
+    return DeferredCovariance(variance.unsqueeze(-1), origin, compute=compute)
 
 
 class DeferredCovariance(LinearOperator):
@@ -23,17 +34,16 @@ class DeferredCovariance(LinearOperator):
 
     Args:
         variance: `... x q x 1`.
-        origin: `... x 1 x 1`: each matrix's position in the flattened batch of `compute()`.
-        compute: Builds all the matrices.
+        origin: `... x 1 x 1`: each matrix's position in the flattened batch that it began in.
+        compute: Builds the matrices.
     """
 
-    def __init__(self, variance: Tensor, origin: Tensor, compute: Callable[[], Tensor]) -> None:
+    def __init__(self, variance: Tensor, origin: Tensor, compute: Compute) -> None:
         super().__init__(variance, origin, compute=compute)
         self.variance, self.origin, self.compute = variance, origin, compute
 
     def to_dense(self) -> Tensor:
-        matrices = self.compute().flatten(end_dim=-3)
-        return matrices[self.origin[..., 0, 0].long()].to(self.variance)
+        return self.compute(self.origin[..., 0, 0].long()).to(self.variance)
 
     def _size(self) -> Size:
         return Size((*self.variance.shape[:-1], self.variance.shape[-2]))

@@ -4,6 +4,8 @@ GPyTorch's own prediction repeats the training inputs and factors for every t-ba
 whole test covariance, and fails on a fantasy batch of size one.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from gpnuts.modules.dense import dense_moments
 from gpnuts.modules.shapes import concatenate, expand_batch
-from gpnuts.predict.deferred import deferred_covariance
+from gpnuts.predict.deferred import deferred_matrices
 from gpnuts.predict.mapping import Call, Members
 
 # Test points are taken at most this many at a time, and the covariance of more is deferred.
@@ -102,7 +104,20 @@ class Predictor:
         mean, covariance = self._moments(one_by_one)
         variance = covariance.diagonal(dim1=-2, dim2=-1)
         mean, variance = (x.movedim(0, -2).flatten(-2).to(dtype) for x in (mean, variance))
-        return mean, deferred_covariance(variance, lambda: self._moments(test)[1])
+        covariances = functools.cache(lambda: self._covariance(test).flatten(end_dim=-3))
+        inner, size = math.prod(self.members.batch), self.members.size
+
+        def compute(positions: Tensor) -> Tensor:
+            if len(members := (positions // inner % size).unique()) > 1:
+                return covariances()[positions]
+            member, dim = int(members), -3 - len(self.members.batch)
+            points = [expand_batch(x, widest, 2).narrow(dim, member, 1) for x in test]
+            own = self.only(member)._covariance(points).flatten(end_dim=-3)
+            if positions.numel() == len(own) == 1:
+                return own.view(*positions.shape, *own.shape[1:])
+            return own[positions // (inner * size) * inner + positions % inner]
+
+        return mean, deferred_matrices(variance, compute)
 
     def only(self, member: int) -> "Predictor":
         """Return the predictor of one member, with a member dimension of size 1."""
@@ -141,19 +156,40 @@ class Predictor:
         if not self.train:
             return prior(self.members, tensors, self.keywords)
         *test, weights = tensors
-        mean, covariance, cross = self._prior_blocks(test)
-        cross = cross if self.is_observed is None else cross * self.is_observed
-        rows, unfold = self._fold(cross)
-        whitened = unfold(torch.linalg.solve_triangular(self.root, rows.mT, upper=False).mT)
+        mean, covariance, cross, whitened = self._against_data(test)
         if whitened.shape[-2] == 1:  # A matrix product would first copy both sides.
             explained = whitened.square().sum(-1, keepdim=True)
         else:
             explained = whitened @ whitened.mT
         return [mean + (cross * weights).sum(-1), covariance - explained]
 
-    def _prior_blocks(self, test: Sequence[Tensor]) -> list[Tensor]:
+    def _covariance(self, test: Sequence[Tensor]) -> Tensor:
+        """Return the covariance of many points, tile by tile: a kernel makes many temporaries."""
+        batch = self._widest(test)
+        if not self.train or len(batch) > self.rank:
+            return self._moments(test)[1]
+        tiles = [*zip(*(expand_batch(x, batch, 2).split(CHUNK, -2) for x in test), strict=True)]
+        _, diagonal, _, parts = zip(*map(self._against_data, tiles), strict=True)
+        ends = [0, *itertools.accumulate(part.shape[-2] for part in parts)]
+        spans = [slice(*pair) for pair in itertools.pairwise(ends)]
+        result = parts[0].new_empty(*batch, ends[-1], ends[-1])
+        for j, i in itertools.combinations_with_replacement(range(len(tiles)), 2):
+            tile = diagonal[i] if i == j else self._prior_blocks(tiles[j], tiles[i])[2]
+            result[..., spans[i], spans[j]] = tile = tile - parts[i] @ parts[j].mT
+            result[..., spans[j], spans[i]] = tile.mT
+        return result
+
+    def _against_data(self, test: Sequence[Tensor]) -> list[Tensor]:
+        """Return the prior mean and covariance, that with the data, and the latter whitened."""
+        mean, covariance, cross = self._prior_blocks(self.train, test)
+        cross = cross if self.is_observed is None else cross * self.is_observed
+        rows, unfold = self._fold(cross)
+        whitened = torch.linalg.solve_triangular(self.root, rows.mT, upper=False)
+        return [mean, covariance, cross, unfold(whitened.mT)]
+
+    def _prior_blocks(self, train: Sequence[Tensor], test: Sequence[Tensor]) -> list[Tensor]:
         def call(test: Sequence[Tensor]) -> Call:
-            inputs, options = [*self.train, *test], (tuple(self.keywords.items()),)
+            inputs, options = [*train, *test], (tuple(self.keywords.items()),)
             return Call(prior_blocks, inputs, [2] * len(inputs), [1, 2, 2], options)
 
         # The model's own code takes all t-batches as one set of points. That is quicker than a
@@ -161,7 +197,9 @@ class Predictor:
         count, rows = test[0].shape[: -2 - self.rank].numel(), self.root.shape[-1]
         own_cost = _CALL_ELEMENTS + (rows + count * test[0].shape[-2]) ** 2
         limit = own_cost * math.prod(self.members.batch) / count if count > 1 else math.inf
-        if not self.keywords and (blocks := self.members.replay(call(test), limit)):
+        # Recording a large covariance takes several times as long as computing it.
+        may_replay = not self.keywords and test[0].shape[-2] <= CHUNK
+        if may_replay and (blocks := self.members.replay(call(test), limit)):
             return blocks
         folded, (unfold, *_) = zip(*map(self._fold, test), strict=True)
         mean, covariance, cross = self.members.loop(call(folded))

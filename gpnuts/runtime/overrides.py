@@ -43,10 +43,9 @@ class Override:
                     setattr(self._owner, self._name, self._original)
 
     def __get__(self, instance: Any, owner: type) -> Any:
-        if self._depth.get():
-            return self._value
-        bind = getattr(self._original, "__get__", None)
-        return bind(instance, owner) if bind else self._original
+        attribute = self._value if self._depth.get() else self._original
+        bind = getattr(attribute, "__get__", None)
+        return bind(instance, owner) if bind else attribute
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._value if self._depth.get() else self._original)(*args, **kwargs)
