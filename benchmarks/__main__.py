@@ -9,7 +9,18 @@ from importlib.metadata import version
 
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import campaigns, fits, gpu, gradients, ppl, real_data
+from benchmarks import (
+    ax_trials,
+    campaigns,
+    candidates,
+    fits,
+    gpu,
+    gradients,
+    ppl,
+    real_data,
+    steps,
+    study,
+)
 from benchmarks.environments import ROOT
 
 
@@ -26,7 +37,8 @@ SECTIONS = {
         *(machine, fits.default_fit, fits.nutpie, fits.refit, fits.rbf, fits.fixed_costs),
         *(gradients.gradients, gradients.large, gpu.crossover),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
-        real_data.real_data,
+        *(steps.compiled, steps.whole_step, steps.optuna_step, ax_trials.ax_trials),
+        *(candidates.candidates, study.study, real_data.real_data),
     )
 }
 

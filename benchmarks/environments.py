@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 REQUIREMENTS = {
     "botorch": ["torch==2.13.0", "botorch[fully-bayesian]==0.18.1", "pyro-ppl", "-e.[plot]"],
+    "optuna": ["torch==2.13.0", "optuna", "greenlet", "scikit-learn", "-e.[plot]"],
     "pymc": ["pymc>=6", "nutpie>=0.16.11"],
     "beanmachine": [
         *("beanmachine==0.2.0", "torch==1.12.1", "functorch==0.2.1", "botorch==0.6.6"),

@@ -21,11 +21,16 @@ _CENTRES = 1e-4 * np.array(
 )
 
 
+def hartmann_at(x: np.ndarray) -> np.ndarray:
+    """Return Hartmann-6 of the first six columns of `[..., d]`. Its maximum is 3.32237."""
+    return np.exp(-(_SHARPNESS * (x[..., None, :6] - _CENTRES) ** 2).sum(-1)) @ _WEIGHTS
+
+
 def hartmann(n: int, d: int, seed: int) -> tuple:
     """Return `n` uniform points in `d` dimensions, and Hartmann-6 of the first six, standardised.
 
     With the same seed, a larger `n` adds rows to the same points.
     """
     x = np.random.default_rng(seed).random((n, d))
-    y = np.exp(-(_SHARPNESS * (x[:, None, :6] - _CENTRES) ** 2).sum(-1)) @ _WEIGHTS
+    y = hartmann_at(x)
     return x, (y - y.mean()) / y.std(ddof=1)
