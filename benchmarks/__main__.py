@@ -14,6 +14,7 @@ from benchmarks import (
     campaigns,
     candidates,
     fits,
+    funnels,
     gpu,
     gradients,
     ppl,
@@ -38,7 +39,7 @@ SECTIONS = {
         *(gradients.gradients, gradients.large, gpu.crossover),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
         *(steps.compiled, steps.whole_step, steps.optuna_step, ax_trials.ax_trials),
-        *(candidates.candidates, study.study, real_data.real_data),
+        *(candidates.candidates, study.study, funnels.funnels, real_data.real_data),
     )
 }
 

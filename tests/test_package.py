@@ -22,7 +22,7 @@ MAY_IMPORT = {
     **dict.fromkeys(BASE, set()),
     "compiler": BASE,
     "world": BASE | {"compiler"},
-    "sampling": BASE | {"compiler", "hyperposterior", "report"},
+    "sampling": BASE | {"compiler", "hyperposterior", "report", "world"},
     **dict.fromkeys(RESULTS - {"errors"}, RESULTS),
     "models": {"errors"},
     "modules": BASE | {"compiler"},

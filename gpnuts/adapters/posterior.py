@@ -28,7 +28,7 @@ from gpnuts.adapters.priors.terms import PriorTerm
 from gpnuts.adapters.quantities import Quantities
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.inspection import learned_buffers
-from gpnuts.sampling import Problem, finite_start
+from gpnuts.sampling import Hierarchy, Problem, finite_start
 from gpnuts.world import (
     DenseNormal,
     FlatPotential,
@@ -99,12 +99,14 @@ class Posterior:
         moving = [path for path, x in learned.items() if not x.equal(model.get_buffer(path))]
         self.quantities = Quantities(model, probes, moving)
 
-    def density(self, position: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def density(
+        self, position: Tensor, evidence: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         """The negative log density at `position`, `[dim]`, and the values of `quantities`."""
-        value, world = self.potential.evaluate(position)
+        value, world = self.potential.evaluate(position, evidence)
         load(self.values(world))
         log_likelihoods = [world.get_variable(node).log_prob for node in self.targets]
-        return value, self.quantities.report(reduce(torch.add, log_likelihoods))
+        return value, self.quantities.report(reduce(torch.add, log_likelihoods)) + world.sightings()
 
     def values(self, world: World) -> Values:
         """The natural value of each sampled parameter in a world."""
@@ -129,7 +131,10 @@ class Posterior:
     ) -> Problem:
         """What the sampler needs. `label` tells this problem's quantities from the others'."""
         identified = partial(self.quantities.identified, label=label)
-        return Problem(self.density, self.starts(), identified, warm, device, bool(self._cyclic()))
+        starts, multimodal = self.starts(), bool(self._cyclic())
+        indices = self.potential.find_funnels(torch.tensor(starts[0]))
+        hierarchy = Hierarchy(indices, self.density, self.potential.sighting) if indices else None
+        return Problem(self.density, starts, identified, warm, device, multimodal, hierarchy)
 
     def _cyclic(self) -> list[Hyperparameter]:
         return list(filter(is_cyclic, self.nodes))

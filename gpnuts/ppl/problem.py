@@ -10,7 +10,7 @@ from gpnuts.errors import GPNutsError
 from gpnuts.modules.numerics import exact_numerics
 from gpnuts.ppl.samples import labels
 from gpnuts.runtime.randomness import OwnGenerator
-from gpnuts.sampling import Problem
+from gpnuts.sampling import Hierarchy, Problem
 from gpnuts.world import FlatPotential, RVIdentifier, World
 from gpnuts.world.initialization import InitializeFn
 from gpnuts.world.world import Values
@@ -60,7 +60,12 @@ class Program:
 
     def problem(self) -> Problem:
         """What the sampler needs."""
-        return Problem(self._density, self._starts, self._latents, device=self._device)
+        with exact_numerics():
+            indices = self._potential.find_funnels(torch.tensor(self._starts[0]))
+        hierarchy = Hierarchy(indices, self._density, self._sighting) if indices else None
+        return Problem(
+            self._density, self._starts, self._latents, device=self._device, hierarchy=hierarchy
+        )
 
     def draws(self, reports: Sequence[np.ndarray]) -> dict[RVIdentifier, Tensor]:
         """The value of each query, `[chain, draw, *shape]`, in the program's own precision."""
@@ -82,11 +87,18 @@ class Program:
         pairs = zip(self.observations, reports[len(self._reported) :], strict=True)
         return {node: torch.tensor(report, device=self._device) for node, report in pairs}
 
-    def _density(self, position: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _density(
+        self, position: Tensor, evidence: Tensor | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         with exact_numerics():
-            value, world = self._potential.evaluate(position)
+            value, world = self._potential.evaluate(position, evidence)
             reports = [world[node].double() for node in self._reported]
-            return value, reports + [world.log_prob([node]) for node in self.observations]
+            reports += [world.log_prob([node]) for node in self.observations]
+            return value, reports + world.sightings()
+
+    def _sighting(self, position: Tensor) -> Tensor:
+        with exact_numerics():
+            return self._potential.sighting(position)
 
     def _latents(self, reports: list[np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(labels(self._potential.layout).values(), reports, strict=False))

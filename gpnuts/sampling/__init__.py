@@ -2,6 +2,6 @@
 
 from gpnuts.sampling.convergence import diagnostics
 from gpnuts.sampling.engine import finite_start, sample
-from gpnuts.sampling.types import Options, Problem, Result
+from gpnuts.sampling.types import Hierarchy, Options, Problem, Result
 
-__all__ = ["Options", "Problem", "Result", "diagnostics", "finite_start", "sample"]
+__all__ = ["Hierarchy", "Options", "Problem", "Result", "diagnostics", "finite_start", "sample"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +11,15 @@ from gpnuts.compiler import Density, Potential, TraceInvalid, compile_density
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.runtime.limits import free_memory
 from gpnuts.sampling import convergence
+from gpnuts.sampling.centring import better_evidence, recentred, with_values
 from gpnuts.sampling.draws import Chains
 from gpnuts.sampling.schedule import NO_FINITE_START
 from gpnuts.sampling.types import Options, Problem, Result
 from gpnuts.sampling.workers import Job, Workers, chains_at_once
 
 CHECKED_DRAWS = 3
+MAX_PILOTS, PILOT_DRAWS = 2, 64
+PILOT = Options(num_samples=2 * PILOT_DRAWS, warmup_steps=50, max_tree_depth=6)
 
 
 def sample(problems: Sequence[Problem], options: Options) -> list[Result]:
@@ -55,7 +59,7 @@ def sample(problems: Sequence[Problem], options: Options) -> list[Result]:
 
 
 class Fit:
-    """One problem's chains, which start again on the eager backend if the trace proves wrong."""
+    """One problem's chains, which start again in better coordinates or on the eager backend."""
 
     def __init__(
         self,
@@ -64,14 +68,21 @@ class Fit:
         seed: list[int],
         on_fallback: Callable[[str], None],
     ) -> None:
-        self._problem, self._options, self._seed = problem, options, seed
-        self._start, self._on_fallback = finite_start(problem.density, problem.starts), on_fallback
-        self.chains = self._new_chains(options.backend)
+        self._given, self._options, self._seed = problem, options, seed
+        self._on_fallback, self._backend, self._pilot_gradients = on_fallback, options.backend, 0
+        self._evidence, warm = None, problem.warm
+        if problem.hierarchy:
+            self._evidence = np.zeros((2, len(problem.hierarchy.indices)))
+            if warm and warm.get("evidence", np.empty(0)).shape == self._evidence.shape:
+                self._evidence = warm["evidence"]
+            else:
+                warm = None
+        self._begin(warm if problem.hierarchy or "evidence" not in (warm or ()) else None)
 
     def extend(self, length: int, verify: bool = False) -> Job:
         """Draw up to `length` draws a chain; check some against plain torch if `verify`."""
         try:
-            yield from self.chains.extend(length)
+            yield from self._extend(length)
             if verify:
                 draws = np.concatenate(self.chains.positions)
                 chosen = np.linspace(0, len(draws) - 1, min(CHECKED_DRAWS, len(draws)), dtype=int)
@@ -80,8 +91,9 @@ class Fit:
             if self._options.backend != "auto":
                 raise
             self._on_fallback(f"{error} Starting again on the slower eager backend.")
-            self.chains = self._new_chains("eager")
-            yield from self.chains.extend(length)
+            self._backend = "eager"
+            self._begin(self.chains.problem.warm)
+            yield from self._extend(length)
 
     def result(self) -> Result:
         """Return the draws so far with their diagnostics."""
@@ -89,25 +101,51 @@ class Fit:
         ess, rhat = convergence.diagnose(chains.quantities())
         if not np.ptp(chains.positions, axis=(0, 1)).any():  # Stuck, rather than constant.
             ess = {name: np.asarray(np.minimum(value, 1.0)) for name, value in ess.items()}
+        coordinates = {} if self._evidence is None else {"evidence": self._evidence}
         return Result(
             positions=chains.positions,
-            reports=chains.reports,
+            reports=chains.reports[:-1] if self._given.hierarchy else chains.reports,
             stats=chains.stats,
             ess=ess,
             rhat=rhat,
             backend=chains.potential.backend,
-            num_gradients=chains.tuner.num_gradients,
-            num_warmup_gradients=chains.num_warmup_gradients,
+            num_gradients=self._pilot_gradients + chains.tuner.num_gradients,
+            num_warmup_gradients=self._pilot_gradients + chains.num_warmup_gradients,
             num_divergences=int(chains.stats["diverging"].sum()),
-            warm=chains.tuner.warm_state(),
+            warm=chains.tuner.warm_state() | coordinates,
         )
 
-    def _new_chains(self, backend: str) -> Chains:
-        problem = self._problem
+    def _extend(self, length: int) -> Job:
+        if not self.chains.stats and self._evidence is not None:
+            yield from self._recentre(self._evidence)
+        yield from self.chains.extend(length)
+
+    def _recentre(self, evidence: np.ndarray) -> Job:
+        """Learn coordinates without a funnel, from the earlier fit or from short runs."""
+        for pilot in range(MAX_PILOTS):
+            problem, potential = self.chains.problem, self.chains.potential
+            if problem.warm:
+                points = np.concatenate(problem.warm["visited"][:, :, 0])
+                sightings = potential.reports(points)[-1]
+            else:
+                chains = Chains(problem, potential, PILOT, [*self._seed, pilot + 1])
+                yield from chains.extend(PILOT_DRAWS)
+                self._pilot_gradients += chains.tuner.num_gradients
+                points, sightings = map(np.concatenate, (chains.positions, chains.reports[-1]))
+            if (better := better_evidence(sightings, evidence)) is None:
+                return
+            self._evidence = evidence = better
+            self._begin(None, with_values(self._given, points[-1], sightings[-1]))
+
+    def _begin(self, warm: dict[str, np.ndarray] | None, *found: np.ndarray) -> None:
+        problem = replace(self._given, warm=warm, starts=np.vstack([*found, self._given.starts]))
+        if self._evidence is not None:
+            problem = recentred(problem, self._evidence)
+        start = finite_start(problem.density, problem.starts)
         potential = compile_density(
-            problem.density, self._start, backend, problem.device, self._on_fallback
+            problem.density, start, self._backend, problem.device, self._on_fallback
         )
-        return Chains(problem, potential, self._options, self._seed)
+        self.chains = Chains(problem, potential, self._options, self._seed)
 
 
 def finite_start(density: Density, starts: np.ndarray) -> np.ndarray:

@@ -1,13 +1,15 @@
 """What goes into the sampler and what comes out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpnuts.compiler import BACKENDS, Density
 from gpnuts.errors import GPNutsError
@@ -78,6 +80,20 @@ class Options:
             raise GPNutsError(f"{keyword} must be {expected}, but it is {getattr(self, name)!r}.")
 
 
+class Hierarchy(NamedTuple):
+    """The part of a problem that lies under priors of sampled scale. See `sampling.centring`.
+
+    Attributes:
+        indices: Its `k` coordinates.
+        density: The problem's own, which takes `evidence` too and then also reports the sighting.
+        sighting: That of a position in the problem's own coordinates.
+    """
+
+    indices: list[int]
+    density: Callable[..., tuple[Tensor, Sequence[Tensor]]]
+    sighting: Callable[[Tensor], Tensor]
+
+
 @dataclass
 class Problem:
     """One posterior to sample.
@@ -91,6 +107,7 @@ class Problem:
         warm: The `warm` of an earlier result with the same coordinates.
         device: Where the inductor backend may run. The density itself is on the CPU.
         multimodal: Whether to spend more on the search for the dominant mode.
+        hierarchy: If there is one, the chains run in coordinates without its funnels.
     """
 
     density: Density
@@ -99,6 +116,7 @@ class Problem:
     warm: dict[str, np.ndarray] | None = None
     device: torch.device | str = "cpu"
     multimodal: bool = False
+    hierarchy: Hierarchy | None = None
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """A world's negative log density as a function of one flat, unconstrained vector."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from gpnuts.errors import GPNutsError
+from gpnuts.world.centring import beside_prior, spread_of, unstandardised
 from gpnuts.world.densities import without_validation
 from gpnuts.world.identifiers import RVIdentifier
 from gpnuts.world.supports import bijection, is_discrete, unconstrained_shape
@@ -43,6 +44,8 @@ class FlatPotential:
         }
         self.layout: dict[RVIdentifier, Block] = {}
         self._made = [node for node in world if node not in world.observations]  # parents first
+        self._may_funnel = any(world.get_variable(node).parents for node in self._made)
+        self._funnels: dict[RVIdentifier, slice] = {}  # with their places in the evidence
         self.dim = 0
         for node in sorted(world.latent_nodes):
             distribution = world.get_variable(node).distribution
@@ -57,13 +60,54 @@ class FlatPotential:
             self.layout[node] = Block(slice(self.dim, self.dim + shape.numel()), shape, declared)
             self.dim += shape.numel()
 
-    def evaluate(self, position: Tensor) -> tuple[Tensor, World]:
-        """The potential at `position`, `[dim]`, Jacobians included, and the world there."""
-        world = _WorldAtPosition(self, position)
+    def evaluate(
+        self, position: Tensor, evidence: Tensor | None = None
+    ) -> tuple[Tensor, "WorldAtPosition"]:
+        """The potential at `position`, `[dim]`, Jacobians included, and the world there.
+
+        With `evidence`, `[2, k]`, the coordinates that `find_funnels` has returned are scores, as
+        `gpnuts.world.centring` defines them.
+        """
+        world = WorldAtPosition(self, position, evidence)
         with without_validation:
             world.populate(self.queries)
             self.check(world)
             return -sum(world.log_jacobians, world.log_prob()), world
+
+    def find_funnels(self, position: Tensor) -> list[int]:
+        """The coordinates of the variables whose prior's scale depends on other variables."""
+        indices: list[int] = []
+        self._funnels = {}
+        if self._may_funnel:
+            with torch.enable_grad(), without_validation:
+                world = self._latents_at(position.clone().requires_grad_())
+                for node, block in self.layout.items():
+                    spread = spread_of(world.get_variable(node).distribution)
+                    if spread and spread.scale.requires_grad and block.shape.numel():
+                        self._funnels[node] = slice(
+                            len(indices), len(indices) + block.shape.numel()
+                        )
+                        indices += range(self.dim)[block.span]
+        return indices
+
+    def sighting(self, position: Tensor) -> Tensor:
+        """`[3, k]`: those coordinates of `position`, and the middle and width of their priors."""
+        with torch.no_grad(), without_validation:
+            try:
+                world = self._latents_at(position)
+                return torch.cat([self._sighting(world, node) for node in self._funnels], 1)
+            except torch.linalg.LinAlgError:
+                return position.new_full((3, [*self._funnels.values()][-1].stop), torch.nan)
+
+    def _sighting(self, world: "WorldAtPosition", node: RVIdentifier) -> Tensor:
+        spread: Any = spread_of(world.get_variable(node).distribution)
+        return beside_prior(world.coordinates(node), spread)
+
+    def _latents_at(self, position: Tensor) -> "WorldAtPosition":
+        world = WorldAtPosition(self, position, None)
+        for node in self._made:
+            world.call(node)
+        return world
 
     def check(self, world: World) -> None:
         """Raise unless `world` has exactly these latent variables, with these shapes."""
@@ -87,20 +131,36 @@ class FlatPotential:
         return torch.cat(blocks).detach()
 
 
-class _WorldAtPosition(World):
+class WorldAtPosition(World):
     """A world that reads its latent variables from a flat vector."""
 
-    def __init__(self, potential: FlatPotential, position: Tensor) -> None:
+    def __init__(self, potential: FlatPotential, position: Tensor, evidence: Tensor | None) -> None:
         super().__init__(potential.observations)
-        self.layout = potential.layout
-        self.position = position
+        self.layout, self.position, self._evidence = potential.layout, position, evidence
         self.log_jacobians: list[Tensor] = []
+        self._funnels = {} if evidence is None else potential._funnels
+        self._sightings: dict[RVIdentifier, Tensor] = {}
+
+    def coordinates(self, node: RVIdentifier) -> Tensor:
+        """A latent variable's part of the position."""
+        return self.position[self.layout[node].span].reshape(self.layout[node].shape)
+
+    def sightings(self) -> list[Tensor]:
+        """What `FlatPotential.sighting` gives for these values, if there is evidence."""
+        parts = [self._sightings[node] for node in self._funnels]
+        return [torch.cat(parts, 1)] if parts else []
 
     def _latent(self, node: RVIdentifier, distribution: Distribution, parents: set) -> Variable:
         block = self.layout.get(node)
         if block is None or block.declared != distribution.batch_shape + distribution.event_shape:
             raise _changing_variable(node)
-        coordinates = self.position[block.span].reshape(block.shape)
+        coordinates = self.coordinates(node)
+        if self._evidence is not None and node in self._funnels:
+            spread: Any = spread_of(distribution)
+            evidence = self._evidence[:, self._funnels[node]].reshape(2, *block.shape)
+            coordinates, log_jacobian = unstandardised(coordinates, spread, evidence)
+            self.log_jacobians.append(log_jacobian)
+            self._sightings[node] = beside_prior(coordinates, spread)
         transform = bijection(distribution)
         value = transform(coordinates)
         if value is not coordinates:

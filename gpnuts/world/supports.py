@@ -30,7 +30,7 @@ def bijection(distribution: Distribution) -> Transform:
     """
     if type(distribution) is Independent:
         return bijection(distribution.base_dist)
-    if _hides_its_support(distribution):
+    if hides_its_support(distribution):
         return ComposeTransform([bijection(distribution.base_dist), *distribution.transforms])
     if isinstance(distribution, MixtureSameFamily):
         return _onto_components(distribution)
@@ -57,7 +57,7 @@ def unconstrained_shape(distribution: Distribution) -> torch.Size:
 
 def is_discrete(distribution: Distribution) -> bool:
     """Whether the support is countable."""
-    if type(distribution) is Independent or _hides_its_support(distribution):
+    if type(distribution) is Independent or hides_its_support(distribution):
         return is_discrete(distribution.base_dist)
     return _declared_support(distribution).is_discrete
 
@@ -67,7 +67,7 @@ def within_bounds(distribution: Distribution, value: Tensor) -> Tensor | None:
 
     Most of torch's `log_prob` methods return a finite number outside their bounds.
     """
-    if _hides_its_support(distribution):
+    if hides_its_support(distribution):
         base_value = ComposeTransform(distribution.transforms).inv(value)
         inside = within_bounds(distribution.base_dist, base_value)
         extra_dims = len(distribution.base_dist.batch_shape) - len(distribution.batch_shape)
@@ -90,7 +90,7 @@ def in_support(distribution: Distribution, value: Tensor) -> bool:
     return bool(declared.all() and (inside is None or inside.all()))
 
 
-def _hides_its_support(distribution: Distribution) -> TypeGuard[TransformedDistribution]:
+def hides_its_support(distribution: Distribution) -> TypeGuard[TransformedDistribution]:
     """Whether it declares only the range of its last transform, which may be far too wide."""
     return type(distribution).support is TransformedDistribution.support
 

@@ -238,17 +238,3 @@ def test_a_program_on_a_gpu_gets_its_draws_there():
     draws = infer([weights()], {outcome: Y.cuda()})[weights()]
     assert (draws.device, draws.dtype) == (inputs.device, torch.float32)
     assert_mean(draws.cpu(), MEAN)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_centred_funnel_never_passes_silently(seed):
-    @bm.random_variable
-    def log_variance():
-        return dist.Normal(0.0, 3.0)
-
-    @bm.random_variable
-    def effects():
-        return dist.Normal(torch.zeros(9), (log_variance() / 2).exp())
-
-    with pytest.warns(GPNutsWarning, match="log_variance"):
-        bm.GlobalNoUTurnSampler().infer([effects()], {}, 1000, seed=seed, show_progress_bar=False)

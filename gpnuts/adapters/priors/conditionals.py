@@ -10,8 +10,10 @@ from torch.distributions import Distribution, Normal, constraints
 from gpnuts.adapters.coordinates import Bounds, CoordinateMap, Walls
 from gpnuts.adapters.parameters import Hyperparameter, load
 from gpnuts.adapters.priors.descriptions import describe
+from gpnuts.adapters.priors.hierarchies import find_bell
 from gpnuts.adapters.priors.monotone import MonotonePrior, Values, intersect
 from gpnuts.errors import GPNutsError
+from gpnuts.world.centring import Spread
 
 
 class UnnormalisedDensity(Distribution):
@@ -20,8 +22,13 @@ class UnnormalisedDensity(Distribution):
     arg_constraints: dict[str, constraints.Constraint] = {}
 
     def __init__(
-        self, like: Tensor, support: constraints.Constraint, log_prob: Callable[[Tensor], Tensor]
+        self,
+        like: Tensor,
+        support: constraints.Constraint,
+        log_prob: Callable[[Tensor], Tensor],
+        spread: Callable[[], Spread | None] = lambda: None,
     ) -> None:
+        self.unconstrained_spread = spread
         self.like, self._support, self._log_prob = like, support, log_prob
         super().__init__(event_shape=like.shape, validate_args=False)
 
@@ -83,12 +90,18 @@ class Site:
             self.mapping.walls = Walls.at(Bounds(*self.bounds), *walls)
         elif isinstance(default, Normal):
             self.mapping.center, self.mapping.scale = default.loc, default.scale
+        bells = (find_bell(monotone, probes) for monotone in monotones if not boxes)
+        self._bell = next(filter(None, bells), None)
 
     def distribution(self, parents: Values) -> UnnormalisedDensity:
         """The parameter's distribution, given its parents' values."""
         load(parents)
         support = Bounds(*intersect(self.bounds, self._moving), self.mapping)
-        return UnnormalisedDensity(self.parameter.lower, support, partial(self._log_prob, parents))
+        log_prob, spread = partial(self._log_prob, parents), partial(self._spread, parents, support)
+        return UnnormalisedDensity(self.parameter.lower, support, log_prob, spread)
+
+    def _spread(self, parents: Values, support: Bounds) -> Spread | None:
+        return self._bell.spread(parents, support) if self._bell else None
 
     def _log_prob(self, parents: Values, value: Tensor) -> Tensor:
         load(parents)
