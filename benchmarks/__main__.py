@@ -10,6 +10,7 @@ from importlib.metadata import version
 from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import (
+    ablation,
     ax_trials,
     campaigns,
     candidates,
@@ -17,6 +18,7 @@ from benchmarks import (
     funnels,
     gpu,
     gradients,
+    modes,
     ppl,
     real_data,
     steps,
@@ -35,11 +37,18 @@ def machine() -> str:
 SECTIONS = {
     function.__name__: function
     for function in (
-        *(machine, fits.default_fit, fits.nutpie, fits.refit, fits.rbf, fits.fixed_costs),
+        *(machine, fits.default_fit, fits.nutpie, fits.against_map, fits.rbf, fits.fixed_costs),
         *(gradients.gradients, gradients.large, gpu.crossover),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
         *(steps.compiled, steps.whole_step, steps.optuna_step, ax_trials.ax_trials),
-        *(candidates.candidates, study.study, funnels.funnels, real_data.real_data),
+        *(
+            candidates.candidates,
+            study.study,
+            ablation.ablation,
+            funnels.funnels,
+            modes.modes,
+            real_data.real_data,
+        ),
     )
 }
 

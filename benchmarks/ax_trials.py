@@ -14,7 +14,7 @@ GOALS = {
     "One, and three constraints": ("a", ["b >= -0.5", "c <= 1.5", "e >= 0.1"]),
     "Two objectives": ("a, b", []),
 }
-TRIALS = 5
+TRIALS = 3
 
 
 def measured(goal: str, x: np.ndarray) -> dict[str, float]:

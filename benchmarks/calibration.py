@@ -1,4 +1,4 @@
-"""Simulation-based calibration of `fit_fully_bayesian`.
+"""Simulation-based calibration of `fit_fully_bayesian`, with its default sampler and stopping rule.
 
 Draws hyperparameters from the prior and data given them, fits, and counts the thinned draws that
 lie below the truth. Under the right posterior that rank is uniform. The priors and the likelihood
@@ -25,8 +25,8 @@ from tqdm.auto import tqdm
 
 import gpnuts
 
-ROWS, INPUTS = 15, 4
-DRAWS, THINNED, BINS = 4000, 39, 10  # Ranks run from 0 to 39, four to a bin.
+ROWS, INPUTS = 40, 16  # Few rows for each input, so that the search for modes matters.
+THINNED, BINS = 15, 8  # Ranks run from 0 to 15, two to a bin.
 MEAN, NOISE = "mean_module.constant", "likelihood.noise_covar.noise"
 
 Values = dict[str, np.ndarray]
@@ -112,9 +112,7 @@ def ranks(case: Case, seed: int) -> dict[str, int]:
 
     outcomes = marginal(truth).rvs(random_state=rng)
     model = case.build(torch.tensor(inputs), torch.tensor(outcomes)[:, None])
-    gpnuts.fit_fully_bayesian(
-        model, num_samples=DRAWS, num_members=THINNED, seed=seed, disable_progbar=True
-    )
+    gpnuts.fit_fully_bayesian(model, num_members=THINNED, seed=seed, disable_progbar=True)
     members = model.hyperposterior.members
     draws = [
         summaries({name: members[name][index].numpy().ravel() for name in truth})

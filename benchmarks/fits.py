@@ -28,10 +28,19 @@ from benchmarks.measure import (
 )
 from benchmarks.rbf_model import RbfGP
 
+DATA_SETS = [0, 1, 2, 3, 4]
+MAP_SIZES = [
+    *((n, d, 10) for n, d in SAAS_SIZES),
+    (400, 6, 3),
+    (400, 20, 3),
+    (900, 6, 3),
+    (2000, 6, 1),
+]
 
-def saas_fits(n: int, d: int, **options: int) -> list[dict]:
+
+def saas_fits(n: int, d: int, seeds: list[int] = SEEDS, **options: int) -> list[dict]:
     timed_fit(gpnuts.SaasGP(*data(8, 7)), seed=0)  # Fills the caches.
-    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in SEEDS]
+    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in seeds]
 
 
 def fit_map(model: SingleTaskGP) -> SingleTaskGP:
@@ -48,8 +57,8 @@ def default_fit() -> str:
     rows, times = [], []
     for n, d in SAAS_SIZES:
         ours, theirs = (
-            saas_fits(n, d),
-            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, SEEDS),
+            saas_fits(n, d, DATA_SETS),
+            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, DATA_SETS),
         )
         times.append((median(theirs), median(ours), map_seconds(n, d)))
         speedup, map_time = ratio(*times[-1][:2]), f"{times[-1][2]:.2g} s"
@@ -107,19 +116,24 @@ def nutpie() -> str | None:
     return f"{table(header, rows)}\n\nPyMC {peer['versions'][0]}, nutpie {peer['versions'][1]}."
 
 
-def refit() -> str:
-    rows = []
-    for n, d in SAAS_SIZES[1:]:
-        for kind in (gpnuts.SaasGP, SingleTaskGP):
+def against_map() -> str:
+    rows, kinds = [], (SingleTaskGP, gpnuts.SaasGP)
+    fit_map(SingleTaskGP(*data(8, 7)))
+    for n, d, count in MAP_SIZES:
+        peer = np.array([seconds(fit_map, SingleTaskGP(*data(n, d, k))) for k in range(count)])
+        cells = []
+        for kind in kinds if n <= 1000 else kinds[:1]:
             timed_fit(kind(*data(8, 7)), seed=0)  # Fills the caches.
             cold, warm = [], []
-            for seed in SEEDS:
-                cold.append(timed_fit(earlier := kind(*data(n, d, seed)), seed=seed))
-                warm.append(timed_fit(kind(*data(n + 1, d, seed)), seed=seed, warm_start=earlier))
-            peer = map_seconds(n + 1, d)
-            cells = (describe(cold), describe(warm), f"{peer:.2g} s", ratio(peer, median(warm)))
-            rows.append((f"{n} + 1, {d}", f"`{kind.__name__}`", *cells))
-    return table(("n, d", "Model", "Cold", "Warm", "MAP fit", "Warm is faster by"), rows)
+            for seed in range(count):
+                cold.append(timed_fit(earlier := kind(*data(n - 1, d, seed)), seed=seed))
+                warm.append(timed_fit(kind(*data(n, d, seed)), seed=seed, warm_start=earlier))
+            for fits in cold, warm:
+                shares = np.quantile([fit["seconds"] for fit in fits] / peer, [0.5, 0.9])
+                cells.append("{:.2f} ({:.2f})".format(*shares))
+        rows.append((f"{n:,}, {d}", count, f"{np.median(peer):.2g} s", *[*cells, "", ""][:4]))
+    fits = [f"`{kind.__name__}`, {start}" for kind in kinds for start in ("cold", "warm")]
+    return table(("n, d", "Data sets", "MAP fit", *fits), rows)
 
 
 def rbf() -> str:

@@ -68,5 +68,5 @@ OBJECTIVES = {
     "Hartmann-6, constrained": Objective(
         lambda x: [hartmann_at(x), np.linalg.norm(x) - 1], 6, 0.05, HARTMANN_BEST, worst=0.0
     ),
-    "Ridge regression on diabetes data": Objective(ridge_score, 11, 0.0, None),
+    "Ridge regression, diabetes": Objective(ridge_score, 11, 0.0, None),
 }

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -32,7 +33,7 @@ Runs = dict[tuple[str, str], np.ndarray]
 class Loop:
     """Ask and tell with qLogNEI, on a `kind` of model that gpnuts fits, or else on MAP fits."""
 
-    def __init__(self, kind: type | None, **options: int) -> None:
+    def __init__(self, kind: Callable | None, **options: int) -> None:
         self.kind, self.options, self.rows, self.model = kind, options, [], None
 
     def add(self, x: np.ndarray, outcomes: np.ndarray) -> None:
@@ -135,7 +136,7 @@ def report(runs: Runs) -> str:
         ratios = {x: [paired(runs, x, method, p, t) for t, p in comparisons] for x in OBJECTIVES}
         ratios["**All six**"] = list(np.mean(list(ratios.values()), axis=0))
         for name, each in ratios.items():
-            cells = ["{:.2f} ({:.2f} to {:.2f})".format(*interval(values)) for values in each]
+            cells = ["{:.2g} ({:.2g} to {:.2g})".format(*interval(values)) for values in each]
             rows.append((f"`{method.split()[1]}`", name, *cells))
     draw(runs)
     header = [f"{peer}, equal {'time' if timed else 'iterations'}" for timed, peer in comparisons]
@@ -154,7 +155,7 @@ def draw(runs: Runs) -> None:
                 axes.fill_between(along, low, high, color=colour, alpha=0.15, linewidth=0)
                 axes.spines[["top", "right"]].set_visible(False)
         by_step.set(xlabel="iterations", yscale="log")
-        by_step.set_title(name, fontsize=10)
+        by_step.set_title(name, fontsize=9)
         by_time.set(xlabel="CPU seconds", xscale="log")
     figure.supylabel("regret")
     figure.legend(

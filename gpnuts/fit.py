@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import Executor
+from dataclasses import replace
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any, TypeVar
@@ -15,7 +16,6 @@ from gpnuts.compiler import Potential, compile_density
 from gpnuts.ensemble import changing, evenly_spaced, install, sources_of, update_list_class
 from gpnuts.errors import GPNutsError
 from gpnuts.sampling import Options, sample
-from gpnuts.sampling.convergence import FIRST_DRAWS
 from gpnuts.world import FlatPotential, World
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -45,8 +45,8 @@ def fit_fully_bayesian(
 
     Args:
         model: A `gpytorch.models.ExactGP` with a Gaussian likelihood, or a list model of them.
-        num_samples: Draws after warm-up, in total over the chains. `None`: 256, and up to 4,096
-            until bulk ESS is at least 64 and R-hat at most 1.1.
+        num_samples: Draws after warm-up, in total over the chains. `None`: 256, or 128 from 256
+            rows up, and up to 4,096 until bulk ESS is at least 64 and R-hat at most 1.1.
         warmup_steps: For each chain. `None`: chosen by gpnuts, much shorter after a warm start.
         num_members: Draws that the model predicts with, spread evenly over the chains. `None`: 16.
         thinning: BoTorch's way to say `num_members = ceil((num_samples or 256) / thinning)`.
@@ -83,6 +83,9 @@ def fit_fully_bayesian(
         gps = exact_gps(model)
         adapters = adapt(sources_of(gps))
         problems = problems_of(adapters, warm_start)
+        if all(problem.has_ample_data for problem in chain(*problems)):
+            # Each draw is dear, and about as good as an independent one.
+            options = replace(options, first_draws=max(options.first_draws // 2, num_members))
         results = sample(list(chain(*problems)), options)
         members, remaining = evenly_spaced(num_members, results[0].stats["lp"].size), iter(results)
         with changing(model):
@@ -120,7 +123,7 @@ def compile_potential(model: torch.nn.Module, backend: str = "auto") -> Potentia
 
 def count_members(num_members: int | None, thinning: int | None, num_samples: int | None) -> int:
     """Return the ensemble's size that these keywords of `fit_fully_bayesian` ask for."""
-    num_samples = num_samples or FIRST_DRAWS
+    num_samples = num_samples or Options.first_draws
     for name, value in ("num_members", num_members), ("thinning", thinning):
         is_count = isinstance(value, Integral) and not isinstance(value, bool) and value >= 1
         if value is not None and not is_count:

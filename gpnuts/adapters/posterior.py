@@ -38,6 +38,8 @@ from gpnuts.world import (
     without_validation,
 )
 
+MANY_ROWS = 256
+
 
 class Posterior:
     """The posterior over the hyperparameters of an exact GP, or of several that share some.
@@ -122,19 +124,33 @@ class Posterior:
         guesses = starts.candidates(list(self.sites.values()), self._marginal_of)
         positions = {name: self.position(guess).numpy() for name, guess in guesses.items()}
         spans = [self.potential.layout[self.nodes[p]].span for p in self._cyclic()]
-        rows = max(marginal.observations.shape[-1] for marginal in self.marginals)
-        subsets = starts.subsets(positions["typical"], positions["rough"], rows)
+        subsets = starts.subsets(positions["typical"], positions["rough"], self._rows())
         return np.concatenate([starts.scatter(np.stack([*positions.values()]), spans), subsets])
 
     def problem(
         self, warm: dict[str, np.ndarray] | None, label: str, device: torch.device
     ) -> Problem:
         """What the sampler needs. `label` tells this problem's quantities from the others'."""
-        identified = partial(self.quantities.identified, label=label)
-        starts, multimodal = self.starts(), bool(self._cyclic())
-        indices = self.potential.find_funnels(torch.tensor(starts[0]))
-        hierarchy = Hierarchy(indices, self.density, self.potential.sighting) if indices else None
-        return Problem(self.density, starts, identified, warm, device, multimodal, hierarchy)
+        guesses, scales = self.starts(), starts.scales(list(self.sites.values()), self._rows())
+        slow, *fast = (self.position(scale).numpy() for scale in scales)
+        probes = starts.probes(slow, *fast)
+        indices = self.potential.find_funnels(torch.tensor(guesses[0]))
+        return Problem(
+            self.density,
+            np.vstack([guesses, *(x for x in fast if (x != slow).any()), probes]),
+            partial(self.quantities.identified, label=label),
+            warm,
+            device,
+            multimodal=bool(self._cyclic()),
+            hierarchy=Hierarchy(indices, self.density, self.potential.sighting)
+            if indices
+            else None,
+            num_probes=len(probes),
+            has_ample_data=self._rows() >= MANY_ROWS,
+        )
+
+    def _rows(self) -> int:
+        return max(marginal.observations.shape[-1] for marginal in self.marginals)
 
     def _cyclic(self) -> list[Hyperparameter]:
         return list(filter(is_cyclic, self.nodes))

@@ -14,6 +14,7 @@ from gpnuts.adapters.priors.defaults import is_cyclic, median
 Candidate = dict[Hyperparameter, Tensor]
 
 _NUM_PEAKS = 4
+_STEP = 4.0  # Between one lengthscale that is probed and the next.
 _NUM_SUBSETS, _SUBSET_SIZE = 64, 4
 # With fewer lengthscales, or more rows for each, any climb finds the inputs that matter.
 _MANY_INPUTS, _AMPLE_ROWS = 12, 10
@@ -125,6 +126,34 @@ def scatter(positions: np.ndarray, cyclic: list[slice]) -> np.ndarray:
     for span in cyclic:
         noise[: 2 * len(noise) // 3, span] = 0
     return np.concatenate([positions, copies + noise])
+
+
+def scales(sites: list[Site], rows: int) -> list[Candidate]:
+    """Noisy candidates: long lengthscales, then shorter ones as far as the rows resolve."""
+    typical = {site.parameter: median(site.default) for site in sites}
+    noisy, levels = (
+        _rescaled(typical, noise=20.0, task_noises=20.0),
+        np.emath.logn(_STEP, rows or 1),
+    )
+    factors = _STEP ** np.r_[1.0, -np.arange(2, round(levels) + 1)]
+    shortest = {site.parameter: 1.1 * site.bounds[0] for site in sites}
+    return [
+        {
+            key: value.maximum(shortest[key]) if key.attribute == "lengthscale" else value
+            for key, value in _rescaled(noisy, lengthscale=x, local_scale=x**-2).items()
+        }
+        for x in factors
+    ]
+
+
+def probes(slow: np.ndarray, *fast: np.ndarray) -> np.ndarray:
+    """Positions `[k, dim]` in which a single input varies fast, from those of the `scales`.
+
+    From any longer lengthscale, a climb ends by taking such a signal for noise.
+    """
+    singles = np.eye(len(slow), dtype=bool)
+    rows = [np.where(singles[position != slow], position, slow) for position in fast]
+    return np.unique(np.vstack([np.empty((0, len(slow))), *rows]), axis=0)
 
 
 def subsets(typical: np.ndarray, rough: np.ndarray, rows: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from gpnuts.hyperposterior import Diagnostics
 from gpnuts.report.ess import ess_and_rhat, normal_scores
 from gpnuts.sampling.types import Options, Result
 
-FIRST_DRAWS, GROWTH, MAX_DRAWS = 256, 1.5, 4096
+GROWTH, MAX_DRAWS = 1.5, 4096
 MIN_ESS, MAX_RHAT = 64, 1.1
 DIVERGENCES_ALLOWED, DIVERGENT_SHARE_ALLOWED = 2, 0.005  # Their sum passes without a warning.
 MIN_ENERGY_MOBILITY = 0.3  # Known as E-BFMI. GP fits have 0.7 or more, and a funnel about 0.1.
@@ -21,7 +21,7 @@ Quantities = dict[str, np.ndarray]
 
 def draws_per_chain(options: Options) -> list[int]:
     """Return the lengths of a chain at which convergence is judged."""
-    totals = [options.num_samples or FIRST_DRAWS]
+    totals = [options.num_samples or options.first_draws]
     while options.num_samples is None and totals[-1] < MAX_DRAWS:
         totals.append(min(int(totals[-1] * GROWTH), MAX_DRAWS))
     return sorted({math.ceil(total / options.num_chains) for total in totals})

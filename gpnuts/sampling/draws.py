@@ -69,7 +69,7 @@ class Chains:
         return self._look
 
     def _check_lengths(self) -> list[int]:
-        if not self._options.may_extend_warm_up:
+        if not self._options.adapts:
             return []
         # A warm start has the earlier fit's jumps, and is meant to need little warm-up.
         totals = MIXING_CHECKS[-1:] if self.tuner.is_resumed else MIXING_CHECKS
@@ -84,7 +84,7 @@ class Chains:
         options = self._options
         return (
             options.num_samples is None
-            and options.may_extend_warm_up
+            and options.adapts
             and options.target_accept_prob >= Options.target_accept_prob
             and self.tuner.halvings < MAX_HALVINGS
             and convergence.diverges(self.stats)

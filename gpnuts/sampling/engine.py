@@ -11,8 +11,8 @@ from gpnuts.compiler import Density, Potential, TraceInvalid, compile_density
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.runtime.limits import free_memory
 from gpnuts.sampling import convergence
-from gpnuts.sampling.centring import better_evidence, recentred, with_values
 from gpnuts.sampling.draws import Chains
+from gpnuts.sampling.evidence import better_evidence, recentred, with_values
 from gpnuts.sampling.schedule import NO_FINITE_START
 from gpnuts.sampling.types import Options, Problem, Result
 from gpnuts.sampling.workers import Job, Workers, chains_at_once

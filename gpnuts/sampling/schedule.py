@@ -1,5 +1,6 @@
 """Starts and tunes the chains of one problem: cold, from an earlier fit, or for several modes."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 
@@ -16,6 +17,7 @@ from gpnuts.sampling.types import Options, Problem
 from gpnuts.sampling.workers import Job, Outcome, Stage, chains_at_once
 
 LOW_RANK_CUTOFF = 1.3
+FEW_LEAPS, MANY_LEAPS = 16, 48
 THREADED_SEARCH_BYTES = 400_000  # A smaller gradient takes less time than a hand-over to a thread.
 WARM_POINTS = 256  # For each chain: what the next fit's metric is estimated from.
 
@@ -50,6 +52,7 @@ class Tuner:
             Chain(problem.starts[0], options.initial_step_size, unit, rng)
             for rng in np.random.default_rng(seed).spawn(options.num_chains)
         ]
+        self._start_leaping(MANY_LEAPS if problem.multimodal else 0)
         self._visited = np.empty((options.num_chains, 0, 2, potential.dim))
         self._mean_square_move = np.full(potential.dim, np.inf)
         self.is_resumed, self.halvings = False, 0
@@ -72,7 +75,7 @@ class Tuner:
     def warm_up(self) -> Job:
         """Start and tune the chains, from the problem's warm state if that still fits."""
         warm, steps = self._problem.warm, self._options.warmup_steps
-        points = self._search.screen(self._problem.starts)
+        points = self._search.candidates(self._problem.starts, self._problem.num_probes)
         if not points:
             raise GPNutsError(NO_FINITE_START.format(len(self._problem.starts)))
         occupied = [] if warm is None else self._search.screen(warm["position"])
@@ -81,14 +84,19 @@ class Tuner:
         if warm is not None and len(occupied) == len(warm["position"]) and is_short:
             length = warmup.WARM_STEPS if steps is None else steps
             moved = yield from self._resume(warm, occupied, points, length)
-            if steps is not None or not moved:
+            if not (moved and self._options.adapts):
                 self.is_resumed = True
                 self._learn_jumps(warm["visited"][:, :, 0])
                 return
             occupied = self._search.screen(np.array([chain.position for chain in self._chains]))
+        points = occupied[:1] + points  # More old positions would crowd out the fresh ones.
+        modes = self._search.modes(points)
+        if self._problem.has_ample_data and len(modes) == 1 and self._options.adapts:
+            if not (yield from self._start_from_laplace(modes[0], steps or warmup.LAPLACE_STEPS)):
+                return
+            modes = self._search.screen(np.array([chain.position for chain in self._chains]))[:1]
         length = warmup.cold_steps(self._potential.dim) if steps is None else steps
-        # One old position competes with the fresh ones; more would crowd them out.
-        yield from self._start_cold(occupied[:1] + points, length)
+        yield from self._start_cold(points, modes, length)
 
     def learn_modes(
         self, positions: np.ndarray, steps: int, modes: Sequence[np.ndarray] = ()
@@ -101,16 +109,21 @@ class Tuner:
             modes: Where those runs start, besides the chains' own positions.
         """
         self._estimate_metric()
-        steps = int(np.clip(steps, *warmup.TEMPERED_STEPS))
+        self._start_leaping(FEW_LEAPS)
+        # With ample data, tempering is dear and barriers are too high for it.
+        steps = np.clip(0 if self._problem.has_ample_data else steps, *warmup.TEMPERED_STEPS)
+        share = min(1, (self._options.warmup_steps or warmup.COLD_STEPS) / warmup.COLD_STEPS)
+        steps, weighing = (math.ceil(share * x) for x in (steps, warmup.WEIGHING_STEPS))
+        steps = max(steps, 1 + len(modes))
         action = partial(warmup.run_tempered, tuning=self._tuning, num_steps=steps, starts=modes)
         tempered = stacked((yield from self.stage("Warm-up", action, steps)))
         self._learn_jumps(positions, tempered)
         # These steps show which of the modes that were found hold mass, and their shapes.
-        draws = yield from self._settle(warmup.WEIGHING_STEPS)
+        draws = yield from self._settle(weighing)
         self.remember(draws)
         self._estimate_metric()
         self._learn_jumps(np.hstack([positions, stacked(draws)]), tempered)
-        yield from self._settle(warmup.WEIGHING_STEPS)
+        yield from self._settle(weighing)
         self.halvings = 0
 
     def halve_steps(self) -> None:
@@ -133,12 +146,26 @@ class Tuner:
         self._visited = visited[:, -4 * WARM_POINTS :]
         self._mean_square_move = np.mean([part.mean_square_move for part in draws], axis=0)
 
-    def _start_cold(self, points: list[Point], steps: int) -> Job:
-        modes = self._search.modes(points, self._problem.multimodal)
-        is_given, has_several = not self._options.may_extend_warm_up, len(modes) > 1
-        # With `warmup_steps` fixed, nothing looks for further modes. Start a chain in each known
-        # one, so that R-hat shows if they disagree.
-        at_modes = self._problem.multimodal or (is_given and has_several)
+    def _start_from_laplace(self, start: Point, steps: int) -> Generator[Stage, Outcome, bool]:
+        """Tune from the Gaussian at a mode, and return whether the posterior is unlike it."""
+        mode, root = self._search.laplace(start)
+        expected = warmup.points_of_gaussian(mode, root)
+        self._visited = np.stack([expected] * len(self._chains))
+        self._estimate_metric()
+        for chain in self._chains:
+            chain.position, chain.step_size = mode, warmup.white_step(len(mode))
+        draws = yield from self._settle(steps - steps // 3)
+        if all(warmup.has_moved(expected, part.visited, 1) for part in draws):
+            return True
+        self.remember(draws)
+        self._estimate_metric()
+        yield from self._settle(steps // 3)
+        return False
+
+    def _start_cold(self, points: list[Point], modes: list[Point], steps: int) -> Job:
+        is_adaptive, has_several = self._options.adapts, len(modes) > 1
+        # Where nothing will jump between modes, start a chain in each, so that R-hat shows them.
+        at_modes = self._problem.multimodal or (has_several and not is_adaptive)
         starts = cold_starts([] if at_modes else points, modes, len(self._chains))
         for chain, start in zip(self._chains, starts, strict=True):
             chain.position = start
@@ -154,11 +181,9 @@ class Tuner:
             seen.append(stacked(draws))
         if steps:
             seen.append(stacked((yield from self._settle(steps - sum(sizes)))))
-        if has_several and not is_given:
+        if has_several and is_adaptive:
             length = warmup.TEMPERED_PER_COORDINATE * self._potential.dim
             yield from self.learn_modes(np.hstack(seen), length, [x.position for x in modes])
-        elif is_given and sizes and steps >= warmup.COLD_STEPS:
-            self._learn_jumps(np.hstack(seen))
 
     def _resume(
         self, warm: dict[str, np.ndarray], occupied: list[Point], fresh: list[Point], steps: int
@@ -168,9 +193,8 @@ class Tuner:
         for chain, source in zip(self._chains, sources, strict=True):
             chain.position, chain.step_size = warm["position"][source], warm["step_size"][source]
         self._visited = warm["visited"][sources]
-        self._mean_square_move = warm.get(
-            "travel", self._mean_square_move
-        )  # A saved state may lack it.
+        # A saved state may lack it.
+        self._mean_square_move = warm.get("travel", self._mean_square_move)
         self._estimate_metric()
         if not steps:
             return False
@@ -196,6 +220,11 @@ class Tuner:
     def _estimate_metric(self) -> None:
         visited = [warmup.within_modes(points, self._mean_square_move) for points in self._visited]
         warmup.pool_metrics(self._chains, visited, self._tuning.cutoff)
+
+    def _start_leaping(self, count: int) -> None:
+        if not self._problem.has_ample_data:  # Its modes are too narrow for a leap to land in.
+            for chain in self._chains:
+                chain.leaps = max(chain.leaps, count)
 
     def _learn_jumps(self, *groups: np.ndarray) -> None:
         jumps = estimate_jumps(groups, self._mean_square_move, self._chains[0].metric)

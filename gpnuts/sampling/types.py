@@ -14,6 +14,8 @@ from torch import Tensor
 from gpnuts.compiler import BACKENDS, Density
 from gpnuts.errors import GPNutsError
 
+MIN_ADAPTIVE_STEPS = 10  # A shorter warm-up has no room to estimate a metric.
+
 
 @dataclass(frozen=True)
 class Options:
@@ -22,6 +24,7 @@ class Options:
     Attributes:
         num_samples: Draws in total, rounded up to the same number in each chain. `None` draws
             until the chains have converged.
+        first_draws: With no `num_samples`, convergence is first judged at this many draws.
         initial_step_size: The step size that a cold chain starts with.
         adapt_step_size: Whether warm-up tunes the step size.
         adapt_mass_matrix: Whether warm-up tunes the metric.
@@ -39,6 +42,7 @@ class Options:
     backend: str = "auto"
     executor: Executor | None = None
     disable_progbar: bool = False
+    first_draws: int = 256
     initial_step_size: float = 0.25
     adapt_step_size: bool = True
     adapt_mass_matrix: bool = True
@@ -64,9 +68,10 @@ class Options:
         )
 
     @property
-    def may_extend_warm_up(self) -> bool:
-        """Whether the length of warm-up, and all that it tunes, are left to gpnuts."""
-        return self.warmup_steps is None and self.adapt_step_size and self.adapt_mass_matrix
+    def adapts(self) -> bool:
+        """Whether warm-up tunes all that it can, and may resume if the draws show the need."""
+        is_long_enough = self.warmup_steps is None or self.warmup_steps >= MIN_ADAPTIVE_STEPS
+        return is_long_enough and self.adapt_step_size and self.adapt_mass_matrix
 
     def _require_integer(self, name: str, least: int, most: float = math.inf) -> None:
         value = getattr(self, name)
@@ -81,7 +86,7 @@ class Options:
 
 
 class Hierarchy(NamedTuple):
-    """The part of a problem that lies under priors of sampled scale. See `sampling.centring`.
+    """The part of a problem that lies under priors of sampled scale. See `sampling.evidence`.
 
     Attributes:
         indices: Its `k` coordinates.
@@ -107,6 +112,8 @@ class Problem:
         warm: The `warm` of an earlier result with the same coordinates.
         device: Where the inductor backend may run. The density itself is on the CPU.
         multimodal: Whether to spend more on the search for the dominant mode.
+        num_probes: This many of the last starts are long shots, to follow only if they score well.
+        has_ample_data: Whether gradients are dear, and the posterior is likely to be near Gaussian.
         hierarchy: If there is one, the chains run in coordinates without its funnels.
     """
 
@@ -117,6 +124,8 @@ class Problem:
     device: torch.device | str = "cpu"
     multimodal: bool = False
     hierarchy: Hierarchy | None = None
+    num_probes: int = 0
+    has_ample_data: bool = False
 
 
 @dataclass

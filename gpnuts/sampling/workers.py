@@ -60,7 +60,8 @@ def run_chain(
     """Apply `action` to a copy of `chain`, so that an executor may repeat the task."""
     with nullcontext() if potential.thread_safe else _one_at_a_time, blas_threads.limit(1):
         runner = Runner(copy.deepcopy(chain), potential, monitor)
-        return runner.chain, action(runner)
+        draws = action(runner)  # It may give the runner another chain.
+        return runner.chain, draws
 
 
 class Workers(ExitStack):

@@ -17,7 +17,7 @@ import gpnuts.ppl as bm
 from benchmarks import funnels
 from gpnuts.adapters.adapter import adapt
 from gpnuts.ensemble import sources_of
-from gpnuts.sampling.centring import better_evidence, recentred
+from gpnuts.sampling.evidence import better_evidence, recentred
 from gpnuts.world import DenseNormal, FlatPotential, World
 from tests.examples import ignore_mixing
 from tests.ppl.programs import assert_mean, infer

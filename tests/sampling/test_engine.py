@@ -81,9 +81,9 @@ def test_diagnostics_are_those_of_arviz(shape):
 
 
 def test_separate_modes_get_a_chain_each_and_one_warning_at_the_cap():
-    two_modes = mixture([-3, 3], [0, -0.5], np.linspace(-5, 5, 20), multimodal=True)
+    two_modes = mixture([-3, 3], [0, -0.5], np.linspace(-5, 5, 20))
     # A given warm-up this short learns no jumps between them.
-    (_, result), (message,) = run_and_listen(normal(), two_modes, warmup_steps=90)
+    (_, result), (message,) = run_and_listen(normal(), two_modes, warmup_steps=9)
     assert result.positions.shape == (2, 2048, 1)
     np.testing.assert_allclose(result.positions.mean(axis=1), [[-3], [3]], atol=0.05)
     assert "x[0] (ESS" in message and "several modes" in message
@@ -224,8 +224,8 @@ def test_senseless_options_are_refused_by_name(name, value):
 @pytest.mark.parametrize(("n", "d", "most"), [(30, 6, 4500), (50, 30, 7000)])
 def test_default_saas_fits_are_quiet_and_stay_within_their_gradients(n, d, most):
     counts = []
-    for seed in range(5):
-        model = gpnuts.SaasGP(*hartmann(n, d, seed))
+    for seed in range(15):
+        model = gpnuts.SaasGP(*hartmann(n, d, seed % 5))
         gpnuts.fit_fully_bayesian(model, seed=seed, disable_progbar=True)
         counts.append(model.hyperposterior.diagnostics.num_gradients / 2)
     assert np.median(counts) < most

@@ -6,7 +6,6 @@ warm-up weighs the chains against each other afterwards.
 """
 
 import math
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from typing import NamedTuple
@@ -16,14 +15,12 @@ import numpy as np
 from gpnuts.sampling.modes.climbing import climb
 from gpnuts.sampling.nuts.chain import Target
 
-Rounds = Sequence[tuple[int, int]]
-"""For each round of climbing, how many points take part and how many gradients each gets."""
-
-PLAIN: Rounds = ((16, 12), (5, 16))
-WIDE: Rounds = ((80, 12), (16, 16), (5, 16))
-THOROUGH: Rounds = ((256, 6), (48, 12), (12, 30), (4, 100))
-PLAIN_RECHECK: Rounds = ((2, 20),)
-THOROUGH_RECHECK: Rounds = ((8, 15), (2, 40))
+# In each round of a race, this share of the points goes on, and climbs this many times as far.
+SURVIVORS, LENGTHENING, FINALISTS = 0.25, 1.5, 5
+FIRST_STEPS = 12
+RECHECKED = {False: 2, True: 8}  # Fresh points in a warm start, by `Problem.multimodal`.
+PROBES_KEPT = 12
+DIFFERENCE, MAX_DEVIATION = 1e-4, 2.0  # For the Laplace approximation, in any coordinate.
 
 MAX_MODES = 8
 MODE_GAP = 10.0  # A mode further below the best than this, in log density, is ignored.
@@ -50,10 +47,16 @@ class Search:
         points = map(Point, self._evaluate(positions)[0], positions)
         return ranked([point for point in points if point.value < math.inf])
 
-    def modes(self, points: list[Point], multimodal: bool) -> list[Point]:
+    def candidates(self, starts: np.ndarray, num_probes: int) -> list[Point]:
+        """Screen the starts. Of the last `num_probes`, keep only the most probable few."""
+        guesses, probes = np.split(starts, [len(starts) - num_probes])
+        return ranked(
+            self.screen(guesses) + (self.screen(probes)[:PROBES_KEPT] if num_probes else [])
+        )
+
+    def modes(self, points: list[Point]) -> list[Point]:
         """Return the best mode that screened points lead to, and then those nearly as good."""
-        is_wide = len(points) > PLAIN[0][0]
-        points = self._race(points, THOROUGH if multimodal else WIDE if is_wide else PLAIN)
+        points = self._race(points, FIRST_STEPS)
         modes = points[:1]
         for point in points[1:]:
             if len(modes) == MAX_MODES or point.value > modes[0].value + MODE_GAP:
@@ -67,23 +70,32 @@ class Search:
         self, occupied: list[Point], fresh: list[Point], multimodal: bool, rng: np.random.Generator
     ) -> np.ndarray | None:
         """Return a mode that climbs from `fresh` points find above those near `occupied` ones."""
-        rounds = THOROUGH_RECHECK if multimodal else PLAIN_RECHECK
+        count = RECHECKED[multimodal]
         # Half the fresh points are chosen at random, so that a series of fits tries them all.
-        best = rounds[0][0] // 2
-        others = [fresh[index] for index in rng.permutation(len(fresh)) if index >= best]
-        found = self._race(fresh[:best] + others, rounds)[0]
-        budget = sum(gradients for _, gradients in rounds)
+        others = [fresh[index] for index in rng.permutation(len(fresh)) if index >= count // 2]
+        found = self._race((fresh[: count // 2] + others)[:count], 2 * FIRST_STEPS)[0]
         bar = found.value + BETTER_MODE_GAP
-        if occupied[0].value < bar or ranked(self._climb(occupied, budget))[0].value < bar:
+        if occupied[0].value < bar or self._race(occupied, 2 * FIRST_STEPS)[0].value < bar:
             return None
         return found.position
 
-    def _race(self, points: list[Point], rounds: Rounds) -> list[Point]:
+    def laplace(self, start: Point) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mode above a point, and a square root of the inverse Hessian there."""
+        mode = self._climb([start], 2 * FIRST_STEPS)[0].position
+        _, gradients = self._evaluate(mode + DIFFERENCE * np.eye(len(mode) + 1, len(mode)))
+        with np.errstate(all="ignore"):
+            hessian = np.nan_to_num((gradients[:-1] - gradients[-1]) / DIFFERENCE, False, 0, 0, 0)
+        curvatures, axes = np.linalg.eigh(hessian + hessian.T)
+        return mode, axes / np.sqrt(np.maximum(abs(curvatures) / 2, MAX_DEVIATION**-2))
+
+    def _race(self, points: list[Point], steps: float) -> list[Point]:
         """Climb ever fewer points ever further. Those left behind stay in the ranking."""
-        points = points[: rounds[0][0]]
-        for count, gradients in rounds:
-            points = ranked(self._climb(points[:count], gradients) + points[count:])
-        return points
+        count = len(points)
+        while True:
+            points = ranked(self._climb(points[:count], round(steps)) + points[count:])
+            if count <= FINALISTS:
+                return points
+            count, steps = math.ceil(SURVIVORS * count), LENGTHENING * steps
 
     def _climb(self, points: list[Point], steps: int) -> list[Point]:
         starts = np.array([point.position for point in points])

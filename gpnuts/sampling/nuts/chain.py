@@ -57,6 +57,7 @@ class Chain:
     rng: np.random.Generator
     jumps: Jumps = NO_JUMPS
     num_gradients: int = 0
+    leaps: int = 0  # Before each transition.
 
 
 class Draws(NamedTuple):
@@ -101,6 +102,7 @@ class Runner:
             tuple(np.array(part, order="C") for part in chain.metric),
             tuple(np.array(part, order="C") for part in chain.jumps),
             attempts,
+            chain.leaps,
             float(chain.step_size),
             float(target_accept or 0),
             chain.rng,
@@ -121,5 +123,7 @@ class Runner:
             stats[name] = stats[name].astype(kind)
         chain.position, chain.step_size = positions[-1].copy(), step_size
         chain.num_gradients += 1 + int(stats["n_steps"].sum())
-        chain.num_gradients += num_draws * (attempts + 1) if attempts else 0
+        chain.num_gradients += num_draws * sum(
+            count + 1 for count in (attempts, chain.leaps) if count
+        )
         return Draws(positions, stats, visited.reshape(-1, 2, dim), square_moves / num_draws)

@@ -1,4 +1,4 @@
-"""The machine code: leapfrog, tree, jumps and dual averaging, with no GIL and no allocation.
+"""The machine code: leapfrog, tree, jumps, leaps and dual averaging, with no GIL or allocation.
 
 The dynamics run in whitened coordinates, where the momentum is standard normal. All compiled
 functions share this file because Numba's disk cache watches only the file of its entry point.
@@ -33,6 +33,7 @@ TYPICAL_ENERGY_ERROR = 2.0  # Beyond it, a point is too far out to inform the me
 STEP_JITTER = 0.1  # Keeps trajectories from resonating with the target.
 STEP_DAMPING, STEP_DELAY, STEP_MEMORY = 0.25, 10.0, 0.75  # Dual averaging's gamma, t0 and kappa.
 HOPELESS_ACCEPTANCE, STEP_CUT = 0.01, 4.0
+LEAP_SIZE = 2.5  # About the width of a weak prior, on unconstrained coordinates.
 FAR_SQUARES = 80.0  # A jump lands further than this from its centre once in 10¹² attempts.
 
 # Helpers need no Python wrappers or reference counts, which would double the compile time.
@@ -291,11 +292,33 @@ def jump(
     return evaluate(potential, metric, blocks[0, CANDIDATE], numbers[0])
 
 
+@helper
+def leap(
+    potential: tuple, metric: tuple, count: int, rng: Generator, blocks: ndarray, numbers: ndarray
+) -> bool:
+    """Try long Metropolis steps in single coordinates of block 0's candidate, as `jump` does.
+
+    They need no learning, so they reach modes that no chain has seen.
+    """
+    trial = blocks[1, CANDIDATE]
+    for _ in range(count):
+        copy(blocks[0, CANDIDATE], trial)
+        trial[POSITION, int(rng.random() * trial.shape[1])] += LEAP_SIZE * rng.standard_normal()
+        if not evaluate_value(potential[1], potential, trial, numbers[1]):
+            return False
+        gain = numbers[0, VALUE] - numbers[1, VALUE]
+        if math.isfinite(gain) and rng.random() < math.exp(gain):
+            copy(trial, blocks[0, CANDIDATE])
+            numbers[0, VALUE] = numbers[1, VALUE]
+    return evaluate(potential, metric, blocks[0, CANDIDATE], numbers[0])
+
+
 def run(
     potential: tuple,
     metric: tuple,
     jumps: tuple,
     attempts: int,
+    leaps: int,
     step_size: float,
     target_accept: float,
     rng: Generator,
@@ -314,6 +337,7 @@ def run(
         metric: The fields of a `Metric`.
         jumps: The fields of a `Jumps`.
         attempts: How many jumps to try before each transition.
+        leaps: How many leaps.
         step_size: The first step size.
         target_accept: What dual averaging aims for; 0 keeps the step size.
         rng: The chain's random numbers.
@@ -334,6 +358,8 @@ def run(
     shortfall = count = 0.0
     for draw in range(len(positions)):
         if attempts and not jump(potential, metric, jumps, attempts, rng, blocks, numbers):
+            return math.nan
+        if leaps and not leap(potential, metric, leaps, rng, blocks, numbers):
             return math.nan
         step = math.exp(log_step) * (1.0 + STEP_JITTER * (2.0 * rng.random() - 1.0))
         trail = visited[draw % len(visited)]
@@ -365,6 +391,7 @@ def compiled_run() -> Callable[..., float]:
         types.Tuple((*[types.int64] * 4, types.int64[::1], types.float64)),
         types.Tuple((vector, matrix, vector)),
         types.UniTuple(matrix, 4),
+        types.int64,
         types.int64,
         types.float64,
         types.float64,

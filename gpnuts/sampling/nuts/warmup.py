@@ -14,14 +14,15 @@ from gpnuts.sampling.nuts.chain import Chain, Draws, Runner
 from gpnuts.sampling.nuts.jumps import NO_JUMPS
 from gpnuts.sampling.nuts.metric import estimate_metric
 
-COLD_STEPS, WARM_STEPS = 100, 15
+COLD_STEPS, LAPLACE_STEPS, WARM_STEPS = 100, 22, 15
 SETTLING_SHARE = 0.2
 FIRST_WINDOW, WINDOW_GROWTH = 5, 1.4
 LOW_RANK_WINDOW = 10  # Shorter windows fit a diagonal metric, and build shallow trees.
 EARLY_DEPTH = 5
-WHITE_STEP = 0.6  # Over the fourth root of the dimension: a cautious step for a whitened target.
+WHITE_STEP = 0.6
 
 TEMPERED_POWER = 0.6  # Of the density. It lowers the barriers between modes by as much.
+TEMPERED_DEPTH = 4
 TEMPERED_STEPS = (64, 600)  # The fewest and the most.
 TEMPERED_PER_COORDINATE, TEMPERED_PER_LAG = 12, 8
 WEIGHING_STEPS = 24
@@ -52,6 +53,17 @@ def cold_steps(dim: int) -> int:
     return min(max(COLD_STEPS, 3 * dim // 2), 2 * COLD_STEPS)
 
 
+def white_step(dim: int) -> float:
+    """Return a cautious step size for a target that its metric has whitened."""
+    return WHITE_STEP * dim**-0.25
+
+
+def points_of_gaussian(mean: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """Return positions and gradients, `[count, 2, dim]`, with exactly the Gaussian's moments."""
+    white = np.sqrt(len(mean)) * np.vstack([np.eye(len(mean)), -np.eye(len(mean))])
+    return np.stack([mean + white @ root.T, white @ np.linalg.inv(root)], axis=1)
+
+
 def windows(num_steps: int) -> list[int]:
     """Split the exploring part of a warm-up into growing windows; a very short one has none."""
     left = int(num_steps * (1 - SETTLING_SHARE))
@@ -76,7 +88,7 @@ def explore(runner: Runner, tuning: Tuning, sizes: Sequence[int]) -> Draws:
         earlier = [] if early else [draws.visited]
         # A step that suited a poor metric is far too small now, and would be slow to grow.
         if (early or index < len(sizes)) and np.ptp(points[:, 0], axis=0).any():
-            chain.step_size = max(chain.step_size, WHITE_STEP * len(chain.position) ** -0.25)
+            chain.step_size = max(chain.step_size, white_step(len(chain.position)))
     return draws._replace(visited=points)
 
 
@@ -93,7 +105,7 @@ def run_tempered(
     runner.chain, positions = replace(home, jumps=NO_JUMPS), []
     for start, share in zip(starts, np.array_split(range(num_steps), len(starts)), strict=True):
         runner.chain.position = start
-        draws = runner.run(len(share), min(EARLY_DEPTH, tuning.max_depth), power=TEMPERED_POWER)
+        draws = runner.run(len(share), min(TEMPERED_DEPTH, tuning.max_depth), power=TEMPERED_POWER)
         positions.append(draws.positions)
     runner.chain = replace(home, num_gradients=runner.chain.num_gradients)
     return draws._replace(positions=np.concatenate(positions))

@@ -38,7 +38,7 @@ def test_threads_change_no_start():
     potential = gpnuts.compile_potential(SingleTaskGP(*hartmann(30, 6, 0)))
     candidates = np.random.default_rng(0).normal(size=(9, potential.dim))
     searches = Search(potential), Search(potential, threads=2)
-    np.testing.assert_equal(*(s.modes(s.screen(candidates), False) for s in searches))
+    np.testing.assert_equal(*(s.modes(s.screen(candidates)) for s in searches))
 
 
 class Plain(gpytorch.models.ExactGP):
@@ -71,3 +71,13 @@ def test_two_inputs_that_matter_only_together_are_found_among_many(n, d, seed, w
     gpnuts.fit_fully_bayesian(model, warmup_steps=warmup_steps, seed=0, disable_progbar=True)
     lengthscales = model.hyperposterior.draws["covar_module.lengthscale"].reshape(-1, d)
     assert lengthscales[:, :2].max() < 0.5 and lengthscales[:, 2:].median(dim=0).values.min() > 2
+
+
+@pytest.mark.parametrize("kind", [SingleTaskGP, gpnuts.SaasGP])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fast_wave_in_one_input_is_found_beside_a_trend_in_another(kind, seed):
+    rng = np.random.default_rng(seed)
+    x, noise = torch.tensor(rng.random((140, 5))), torch.tensor(rng.normal(0, 0.1, (140, 1)))
+    model = kind(x, 3 * x[:, :1] + 0.5 * torch.sin(30 * x[:, 1:2]) + noise)
+    gpnuts.fit_fully_bayesian(model, seed=0, disable_progbar=True)
+    assert model.likelihood.noise.max() < 0.04  # It is 0.011, and 0.15 with the wave.

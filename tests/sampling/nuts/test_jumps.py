@@ -12,6 +12,9 @@ from botorch.models import SingleTaskGP
 from gpytorch.priors import LogNormalPrior
 
 import gpnuts
+from benchmarks.modes import judge
+from benchmarks.posteriors import problem_of
+from benchmarks.tempering import references
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.sampling.nuts import kernel, warmup
 from gpnuts.sampling.nuts.jumps import estimate_jumps
@@ -27,9 +30,9 @@ from tests.sampling.targets import (
 )
 
 
-def jump_once(module):
+def jump_once(module, is_leap=False):
     """The largest z-score of a change in a moment, and the share of exact draws that moved."""
-    evaluate, jump = module.evaluate, module.jump
+    evaluate, jump, leap = module.evaluate, module.jump, module.leap
 
     @numba.njit
     def move(potential, metric, jumps, rng, blocks, numbers, points):
@@ -38,7 +41,10 @@ def jump_once(module):
             for i in range(len(point)):
                 start[kernel.POSITION, i] = point[i]
             evaluate(potential, metric, start, numbers[0])
-            jump(potential, metric, jumps, 3, rng, blocks, numbers)
+            if is_leap:
+                leap(potential, metric, 3, rng, blocks, numbers)
+            else:
+                jump(potential, metric, jumps, 3, rng, blocks, numbers)
             for i in range(len(point)):
                 point[i] = start[kernel.POSITION, i]
 
@@ -54,8 +60,9 @@ def jump_once(module):
     return moment_change(target, before, after)
 
 
-def test_jumps_leave_a_million_exact_draws_invariant():
-    z_score, moved = jump_once(kernel)
+@pytest.mark.parametrize("is_leap", [False, True])
+def test_jumps_and_leaps_leave_a_million_exact_draws_invariant(is_leap):
+    z_score, moved = jump_once(kernel, is_leap)
     assert z_score < MAX_Z
     assert moved > 0.3
 
@@ -173,3 +180,8 @@ def test_the_stock_model_converges_where_rows_are_few_for_its_inputs(seed):
     model = SingleTaskGP(*hartmann(30, 6, seed))
     gpnuts.fit_fully_bayesian(model, seed=seed, disable_progbar=True)
     assert model.hyperposterior.sample_stats["lp"].numel() < 1000
+
+
+def test_the_many_periods_that_fit_a_short_series_get_their_weights():
+    problem, reference = problem_of("Periodic", 8), references()["Periodic 8"]
+    assert np.mean([judge(problem, reference, seed).error for seed in range(4)]) < 0.25
