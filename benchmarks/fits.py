@@ -28,7 +28,6 @@ from benchmarks.measure import (
 )
 from benchmarks.rbf_model import RbfGP
 
-DATA_SETS = [0, 1, 2, 3, 4]
 MAP_SIZES = [
     *((n, d, 10) for n, d in SAAS_SIZES),
     (400, 6, 3),
@@ -38,9 +37,9 @@ MAP_SIZES = [
 ]
 
 
-def saas_fits(n: int, d: int, seeds: list[int] = SEEDS, **options: int) -> list[dict]:
+def saas_fits(n: int, d: int, **options: int) -> list[dict]:
     timed_fit(gpnuts.SaasGP(*data(8, 7)), seed=0)  # Fills the caches.
-    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in seeds]
+    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in SEEDS]
 
 
 def fit_map(model: SingleTaskGP) -> SingleTaskGP:
@@ -57,8 +56,8 @@ def default_fit() -> str:
     rows, times = [], []
     for n, d in SAAS_SIZES:
         ours, theirs = (
-            saas_fits(n, d, DATA_SETS),
-            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, DATA_SETS),
+            saas_fits(n, d),
+            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, SEEDS),
         )
         times.append((median(theirs), median(ours), map_seconds(n, d)))
         speedup, map_time = ratio(*times[-1][:2]), f"{times[-1][2]:.2g} s"
