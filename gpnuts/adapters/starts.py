@@ -46,7 +46,7 @@ def candidates(
             own[parameter] = typical[parameter] = typical[parameter] + scale * (identity + 0.2)
     guess = own | {site.parameter: typical[site.parameter] for site in sites if not site.monotones}
     rough = _rescaled(typical, lengthscale=0.15)
-    noisy = _rescaled(rough, noise=20.0, task_noises=20.0)
+    noisy = _noisy(rough)
     cyclic = [parameter for parameter in typical if is_cyclic(parameter)]
     tuned = [_tuned(cyclic, marginals, rank) for rank in range(_NUM_PEAKS + 1 if cyclic else 0)]
     # A trend far from the origin needs large amplitudes, which no climb from small ones reaches.
@@ -65,6 +65,10 @@ def _is_random(parameter: Hyperparameter) -> bool:
 
 def _rescaled(candidate: Candidate, **factors: float) -> Candidate:
     return {key: value * factors.get(key.attribute, 1.0) for key, value in candidate.items()}
+
+
+def _noisy(candidate: Candidate) -> Candidate:
+    return _rescaled(candidate, noise=20.0, task_noises=20.0)
 
 
 def _tuned(
@@ -131,10 +135,7 @@ def scatter(positions: np.ndarray, cyclic: list[slice]) -> np.ndarray:
 def scales(sites: list[Site], rows: int) -> list[Candidate]:
     """Noisy candidates: long lengthscales, then shorter ones as far as the rows resolve."""
     typical = {site.parameter: median(site.default) for site in sites}
-    noisy, levels = (
-        _rescaled(typical, noise=20.0, task_noises=20.0),
-        np.emath.logn(_STEP, rows or 1),
-    )
+    noisy, levels = _noisy(typical), np.emath.logn(_STEP, rows or 1)
     factors = _STEP ** np.r_[1.0, -np.arange(2, round(levels) + 1)]
     shortest = {site.parameter: 1.1 * site.bounds[0] for site in sites}
     return [

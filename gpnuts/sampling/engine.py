@@ -70,14 +70,12 @@ class Fit:
     ) -> None:
         self._given, self._options, self._seed = problem, options, seed
         self._on_fallback, self._backend, self._pilot_gradients = on_fallback, options.backend, 0
-        self._evidence, warm = None, problem.warm
-        if problem.hierarchy:
-            self._evidence = np.zeros((2, len(problem.hierarchy.indices)))
-            if warm and warm.get("evidence", np.empty(0)).shape == self._evidence.shape:
-                self._evidence = warm["evidence"]
-            else:
-                warm = None
-        self._begin(warm if problem.hierarchy or "evidence" not in (warm or ()) else None)
+        shape = (2, len(problem.hierarchy.indices)) if problem.hierarchy else ()
+        earlier = (problem.warm or {}).get("evidence")
+        is_alike = getattr(earlier, "shape", ()) == shape  # Or it ran in other coordinates.
+        fresh = np.zeros(shape) if problem.hierarchy else None
+        self._evidence = earlier if is_alike else fresh
+        self._begin(problem.warm if is_alike else None)
 
     def extend(self, length: int, verify: bool = False) -> Job:
         """Draw up to `length` draws a chain; check some against plain torch if `verify`."""
