@@ -1,5 +1,7 @@
 """Algebra on single nodes, for the care that torch code takes over infinities and masks."""
 
+import math
+
 from gpnuts.compiler import graph as g
 from gpnuts.compiler.graph import Node
 
@@ -25,7 +27,7 @@ def simplified(node: Node) -> Node:
                 and tested.inputs == last.inputs[:1]
             ):
                 return first
-        case "sub" if _is_twice(node):
+        case "sub" if _is_twice(node) and _has_no_infinity(first):
             return g.expand(node.graph.constant(0), node.shape)
         case "neg" if _applies(first, "neg"):
             return first.inputs[0]
@@ -38,6 +40,15 @@ def _applies(node: Node, name: str) -> bool:
 
 def _is_twice(node: Node) -> bool:
     return node.inputs[0].token == node.inputs[1].token
+
+
+def _has_no_infinity(node: Node) -> bool:
+    """Whether it is `where(abs(x) == inf, 0, x)`, as in a careful log-sum-exp."""
+    if not _applies(node, "where") or not _applies(test := node.inputs[0], "eq"):
+        return False
+    (size, limit), (_, fill, x) = test.inputs, node.inputs
+    is_of_x = _applies(size, "abs") and size.inputs[0].token == x.token
+    return is_of_x and _is(limit, math.inf) and _is(fill, 0)
 
 
 def _is_boolean(node: Node) -> bool:

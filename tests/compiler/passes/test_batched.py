@@ -97,3 +97,12 @@ def test_work_on_fixed_rows_alone_becomes_data():
     operations = enumerate(recording.structure.operations)
     assert max(np.prod(recording.shape(k)) for k, x in operations if x.static == "exp") == 3
     assert all(recording.shape(k).count(41) < 2 for k in range(len(recording.structure.operations)))
+
+
+def test_an_infinity_less_itself_is_still_not_a_number():
+    def function(x):
+        logs = (x * torch.ones(LONG, 1)).log()
+        return (logs - logs).isnan().double().sum() + x.sum()
+
+    values, _ = Batched(function, torch.ones(2).double(), LONG)(np.array([[0.0, 3.0]]), False)
+    assert values == LONG + 3
