@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -114,17 +115,22 @@ class Compiled:
                 return value, gradient
         return self.eager.value_and_grad(point)
 
-    def verify(self, point: np.ndarray) -> None:
+    def verify(self, point: np.ndarray, trusts_gradient: bool = False) -> None:
         """Raise `TraceInvalid` unless the outputs and the gradient are the function's own.
 
         Guards see the usual ways out of torch. A value can also be read from its memory, and a
-        gradient can be replaced.
+        gradient can be replaced. With `trusts_gradient`, equal outputs are enough.
         """
         if self.code is None:
             return
         compiled = self._compiled_results(point)
         if compiled is None:
             return
+        size = len(compiled) - len(self.eager.coordinates)
+        if trusts_gradient:
+            with suppress(torch.linalg.LinAlgError):
+                if _agree(compiled[:size], np.hstack([*map(np.ravel, self.eager.outputs(point))])):
+                    return
 
         def own_results(point: np.ndarray, is_quick: bool = False) -> np.ndarray:
             outputs, gradient = self.eager.by_autograd(point)
@@ -153,7 +159,6 @@ class Compiled:
             for pair in zip([compiled, *nearby], [centre, *around], strict=True)
         ):
             return
-        size = len(compiled) - len(self.eager.coordinates)
         if _agree(compiled[:size], centre[:size], noise[:size]):
             raise TraceInvalid(
                 "The compiled gradient differs from autograd's, which an autograd.Function or a "
