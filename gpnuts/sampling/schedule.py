@@ -11,7 +11,7 @@ from gpnuts.errors import GPNutsError
 from gpnuts.sampling.modes.search import Point, Search, cold_starts
 from gpnuts.sampling.nuts import warmup
 from gpnuts.sampling.nuts.chain import Chain, Draws, Runner
-from gpnuts.sampling.nuts.jumps import estimate_jumps
+from gpnuts.sampling.nuts.jumps import estimate_jumps, whole_jumps
 from gpnuts.sampling.nuts.metric import Metric
 from gpnuts.sampling.types import Options, Problem
 from gpnuts.sampling.workers import Job, Outcome, Stage, chains_at_once
@@ -55,6 +55,7 @@ class Tuner:
         self._start_leaping(MANY_LEAPS if problem.multimodal else 0)
         self._visited = np.empty((options.num_chains, 0, 2, potential.dim))
         self._mean_square_move = np.full(potential.dim, np.inf)
+        self._settled: list[Draws] = []
         self.is_resumed, self.halvings = False, 0
 
     @property
@@ -87,6 +88,7 @@ class Tuner:
             if not (moved and self._options.adapts):
                 self.is_resumed = True
                 self._learn_jumps(warm["visited"][:, :, 0])
+                self._try_whole_jumps()
                 return
             occupied = self._search.screen(np.array([chain.position for chain in self._chains]))
         points = occupied[:1] + points  # More old positions would crowd out the fresh ones.
@@ -145,6 +147,10 @@ class Tuner:
         visited = np.hstack([self._visited, [part.visited for part in draws]])
         self._visited = visited[:, -4 * WARM_POINTS :]
         self._mean_square_move = np.mean([part.mean_square_move for part in draws], axis=0)
+        if self._chains[
+            0
+        ].jumps.is_whole:  # Its single steps would make every coordinate look slow.
+            self._mean_square_move = 2 * self._visited[:, :, 0].var(axis=(0, 1))
 
     def _start_from_laplace(self, start: Point, steps: int) -> Generator[Stage, Outcome, bool]:
         """Tune from the Gaussian at a mode, and return whether the posterior is unlike it."""
@@ -160,6 +166,7 @@ class Tuner:
         self.remember(draws)
         self._estimate_metric()
         yield from self._settle(steps // 3)
+        self._try_whole_jumps()
         return False
 
     def _start_cold(self, points: list[Point], modes: list[Point], steps: int) -> Job:
@@ -215,6 +222,7 @@ class Tuner:
         action = partial(warmup.settle, tuning=self._tuning, num_steps=steps)
         draws = yield from self.stage("Warm-up", action, steps)
         warmup.pool_step_sizes(self._chains)
+        self._settled += draws
         return draws
 
     def _estimate_metric(self) -> None:
@@ -225,6 +233,16 @@ class Tuner:
         if not self._problem.has_ample_data:  # Its modes are too narrow for a leap to land in.
             for chain in self._chains:
                 chain.leaps = max(chain.leaps, count)
+
+    def _try_whole_jumps(self) -> None:
+        """Where gradients are dear and there is one mode, redraw positions from a Gaussian."""
+        first = self._chains[0]
+        if self._problem.has_ample_data and self._options.adapts and not first.jumps.attempts:
+            parts = [(x.visited, x.positions, x.stats["lp"]) for x in self._settled]
+            visited, positions, log_densities = map(np.concatenate, zip(*parts, strict=True))
+            jumps = whole_jumps(visited, positions, log_densities, first.metric)
+            for chain in self._chains:
+                chain.jumps = jumps
 
     def _learn_jumps(self, *groups: np.ndarray) -> None:
         jumps = estimate_jumps(groups, self._mean_square_move, self._chains[0].metric)

@@ -48,6 +48,26 @@ def test_a_ridge_is_whitened_from_the_start():
     assert_mean(result.positions[..., 2] ** 2, 0.5)
 
 
+def test_a_skewed_posterior_is_redrawn_whole_and_keeps_its_tail_also_after_a_warm_start():
+    def energy(x):  # Of the logarithms of Gamma(10) variables.
+        return (x.exp() - 10 * x).sum()
+
+    target = replace(problem(energy, np.ones((1, 4))), has_ample_data=True)
+    cold = run(target, num_samples=20000)
+    for result in cold, run(replace(target, warm=cold.warm), num_samples=20000):
+        assert result.stats["n_steps"].max() == 1 and result.ess["x"].min() > 5000
+        assert_mean(result.positions, special.digamma(10))
+        assert_mean(1.0 * (result.positions < np.log(stats.gamma.ppf(0.01, 10))), 0.01)
+
+
+def test_a_posterior_that_is_far_from_gaussian_keeps_its_trajectories():
+    def energy(x):
+        return (1 + x**2).sqrt().sum()
+
+    result = run(replace(problem(energy, np.ones((1, 14))), has_ample_data=True))
+    assert result.stats["n_steps"].mean() > 3
+
+
 def test_a_posterior_that_is_unlike_its_mode_gets_a_full_warm_up():
     def energy(x):  # A sharp tip, and far wider than that.
         return (x / 10).square().sum() / 2 - torch.log1p(100 * (-(x * 30).square().sum()).exp())

@@ -90,6 +90,7 @@ class Runner:
         With a `power` other than 1, the chain samples that power of the density.
         """
         chain, dim = self.chain, len(self.chain.position)
+        max_depth = 1 if chain.jumps.is_whole else max_depth
         blocks, numbers = np.empty((max_depth + 1, 3, 5, dim)), np.empty((max_depth + 1, 3))
         blocks[0, kernel.CANDIDATE, kernel.POSITION] = chain.position
         positions, square_moves = np.empty((num_draws, dim)), np.zeros(dim)
@@ -100,7 +101,7 @@ class Runner:
         step_size = kernel.compiled_run()(
             (*addresses, evaluator.context, self._monitor.cells, float(power)),
             tuple(np.array(part, order="C") for part in chain.metric),
-            tuple(np.array(part, order="C") for part in chain.jumps),
+            (*(np.array(part, order="C") for part in chain.jumps[:4]), chain.jumps.is_whole),
             attempts,
             chain.leaps,
             float(chain.step_size),

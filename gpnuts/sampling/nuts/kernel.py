@@ -237,7 +237,7 @@ def transition(
 @helper
 def proposal_density(jumps: tuple, slow: ndarray) -> float:
     """Return the density of a jump's proposal in its leading coordinates, up to a constant."""
-    _, _, centres, widths = jumps
+    _, _, centres, widths, _ = jumps
     total = 0.0
     for centre in range(len(centres)):
         squares, volume = 0.0, 1.0
@@ -250,6 +250,17 @@ def proposal_density(jumps: tuple, slow: ndarray) -> float:
         else:
             total += math.exp(-0.5 * squares) / volume
     return total
+
+
+@helper
+def take_trial(blocks: ndarray, numbers: ndarray, bar: float) -> bool:
+    """Make block 1's candidate that of block 0, if their densities' ratio is above `bar`."""
+    gain = numbers[0, VALUE] - numbers[1, VALUE]
+    is_taken = math.isfinite(gain) and bar < math.exp(gain)
+    if is_taken:
+        copy(blocks[1, CANDIDATE], blocks[0, CANDIDATE])
+        numbers[0, VALUE] = numbers[1, VALUE]
+    return is_taken
 
 
 @helper
@@ -266,9 +277,10 @@ def jump(
 
     Each attempt is an independence Metropolis-Hastings step in the slow coordinates.
     """
-    readers, movers, centres, widths = jumps
+    readers, movers, centres, widths, is_whole = jumps
     # Half the time only the slowest few jump, which is accepted more often.
     size = min(len(readers), 1 + int(rng.random() * 2 * len(readers)))
+    size = len(readers) if is_whole else size
     position, trial = blocks[0, CANDIDATE, POSITION], blocks[1, CANDIDATE]
     here, there = blocks[1, FIRST, POSITION, :size], blocks[1, LAST, POSITION, :size]
     for k in range(size):
@@ -282,11 +294,9 @@ def jump(
             add(trial[POSITION], there[k] - here[k], movers[k])
         if not evaluate_value(potential[1], potential, trial, numbers[1]):
             return False
-        gain = numbers[0, VALUE] - numbers[1, VALUE]
         new_density = proposal_density(jumps, there)
-        if math.isfinite(gain) and rng.random() * new_density < math.exp(gain) * density:
-            copy(trial, blocks[0, CANDIDATE])
-            numbers[0, VALUE], density = numbers[1, VALUE], new_density
+        if take_trial(blocks, numbers, rng.random() * new_density / density):
+            density = new_density
             for k in range(size):
                 here[k] = there[k]
     return evaluate(potential, metric, blocks[0, CANDIDATE], numbers[0])
@@ -306,10 +316,7 @@ def leap(
         trial[POSITION, int(rng.random() * trial.shape[1])] += LEAP_SIZE * rng.standard_normal()
         if not evaluate_value(potential[1], potential, trial, numbers[1]):
             return False
-        gain = numbers[0, VALUE] - numbers[1, VALUE]
-        if math.isfinite(gain) and rng.random() < math.exp(gain):
-            copy(trial, blocks[0, CANDIDATE])
-            numbers[0, VALUE] = numbers[1, VALUE]
+        take_trial(blocks, numbers, rng.random())
     return evaluate(potential, metric, blocks[0, CANDIDATE], numbers[0])
 
 
@@ -390,7 +397,7 @@ def compiled_run() -> Callable[..., float]:
     signature = (
         types.Tuple((*[types.int64] * 4, types.int64[::1], types.float64)),
         types.Tuple((vector, matrix, vector)),
-        types.UniTuple(matrix, 4),
+        types.Tuple((*[matrix] * 4, types.boolean)),
         types.int64,
         types.int64,
         types.float64,

@@ -17,7 +17,7 @@ from benchmarks.posteriors import problem_of
 from benchmarks.tempering import references
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.sampling.nuts import kernel, warmup
-from gpnuts.sampling.nuts.jumps import estimate_jumps
+from gpnuts.sampling.nuts.jumps import Jumps, estimate_jumps
 from tests.sampling.problems import hartmann, mixture, normal, run
 from tests.sampling.targets import (
     CORRELATED,
@@ -30,9 +30,10 @@ from tests.sampling.targets import (
 )
 
 
-def jump_once(module, is_leap=False):
+def jump_once(module, kind="jump"):
     """The largest z-score of a change in a moment, and the share of exact draws that moved."""
     evaluate, jump, leap = module.evaluate, module.jump, module.leap
+    is_leap = kind == "leap"
 
     @numba.njit
     def move(potential, metric, jumps, rng, blocks, numbers, points):
@@ -53,16 +54,20 @@ def jump_once(module, is_leap=False):
     # A poor estimate on purpose: few points, off centre, and only two coordinates are slow.
     jumps = estimate_jumps([target.exact(rng, 20) + 0.4], np.array([0, 99, 0.1]), metric)
     assert len(jumps.readers) == 2
+    if kind == "whole":
+        root = np.linalg.cholesky(np.cov(before.T))
+        centres = np.tile(np.linalg.solve(root, before.mean(0)) + 0.4, (2, 1))
+        jumps = Jumps(np.linalg.inv(root), root.T, centres, np.outer([0.8, 1.6], [1] * 3), True)
     after, function = before.copy(), target.evaluator()
     potential = *[function.address] * 3, function.context, np.zeros(2, np.int64), 1.0
-    arrays = tuple(map(np.ascontiguousarray, jumps))
+    arrays = *map(np.ascontiguousarray, jumps[:4]), jumps.is_whole
     move(potential, tuple(metric), arrays, rng, np.empty((2, 3, 5, 3)), np.empty((2, 3)), after)
     return moment_change(target, before, after)
 
 
-@pytest.mark.parametrize("is_leap", [False, True])
-def test_jumps_and_leaps_leave_a_million_exact_draws_invariant(is_leap):
-    z_score, moved = jump_once(kernel, is_leap)
+@pytest.mark.parametrize("kind", ["jump", "leap", "whole"])
+def test_jumps_and_leaps_leave_a_million_exact_draws_invariant(kind):
+    z_score, moved = jump_once(kernel, kind)
     assert z_score < MAX_Z
     assert moved > 0.3
 
