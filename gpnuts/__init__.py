@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         select_members,
         unfit,
     )
+    from gpnuts.export import export_predictor
     from gpnuts.fit import compile_potential, fit_fully_bayesian, to_world
     from gpnuts.models import SaasGP
     from gpnuts.predict.compiled import compile_acquisition
@@ -26,6 +27,7 @@ __all__ = [
     "as_single_model",
     "compile_acquisition",
     "compile_potential",
+    "export_predictor",
     "fit_fully_bayesian",
     "load_state_dict",
     "member_models",
@@ -40,6 +42,7 @@ _MODULE_OF = {
     "as_single_model": "ensemble",
     "compile_acquisition": "predict.compiled",
     "compile_potential": "fit",
+    "export_predictor": "export",
     "fit_fully_bayesian": "fit",
     "load_state_dict": "ensemble",
     "member_models": "ensemble",

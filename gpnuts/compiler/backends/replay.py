@@ -5,11 +5,11 @@ broadcast. A dimension along which a node is constant keeps size 1 until an oper
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +24,11 @@ Step = Callable[..., Tensor]
 class Replay:
     """A recording as a function from its inputs to its outputs, the status among them.
 
+    Args:
+        recording: What to run.
+        device: Where its data go.
+        substitutes: Other torch forms for some primitives, by name.
+
     Attributes:
         input_shapes: The shape of each input, without a batch.
         result_shapes: Likewise for each output but the status.
@@ -31,8 +36,16 @@ class Replay:
         largest: For each input, the most elements of a tensor that depends on it, without a batch.
     """
 
-    def __init__(self, recording: Recording, device: torch.device) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        device: torch.device,
+        substitutes: Mapping[str, Step] | None = None,
+    ) -> None:
         self._recording, self._device = recording, device
+        self._primitives = {name: x.replay for name, x in PRIMITIVES.items()} | {
+            **(substitutes or {})
+        }
         operations, self._outputs = recording.structure.operations, recording.structure.outputs
         self.input_shapes = [
             recording.shape(k) for k, x in enumerate(operations) if x.op == "input"
@@ -85,10 +98,10 @@ class Replay:
             starts = [recording.slots[start] for start in offsets]
             step, held = _view(self._held[sources[0]], shape, static, starts)
         elif op == "pointwise":
-            held = np.broadcast_shapes(*(self._held[source] for source in sources))
+            held = _broadcast(*(self._held[source] for source in sources))
             step, sources = self._pointwise(static, sources)
         else:
-            run = PRIMITIVES[op].replay if op in PRIMITIVES else partial(_RUN[op], shape)
+            run = self._primitives.get(op) or partial(_RUN[op], shape)
             shapes = [recording.shape(source) for source in sources]
 
             def step(*operands: Tensor) -> Tensor:
@@ -112,6 +125,12 @@ class Replay:
             return partial(torch.nn.functional.softplus, threshold=40), sources
         function = getattr(torch, name, None) or getattr(torch.ops.aten, name)
         return lambda *operands: function(*[x.double() for x in operands]), sources
+
+
+def _broadcast(*shapes: Sequence[int]) -> Shape:
+    """Unlike NumPy's, this leaves the symbolic sizes of `torch.export` as they are."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((n for n in sizes if n != 1), 1) for sizes in columns)[::-1]
 
 
 def _whole(x: Tensor, shape: Shape) -> Tensor:
@@ -159,20 +178,20 @@ def _gather(shape: Shape, static: tuple[int, int], x: Tensor, index: Tensor) -> 
 
 
 def _cat(shape: Shape, dim: int, *parts: Tensor) -> Tensor:
-    batch = np.broadcast_shapes(*(x.shape[: -len(shape)] for x in parts))
+    batch = _broadcast(*(x.shape[: -len(shape)] for x in parts))
     return torch.cat([x.expand(*batch, *[-1] * len(shape)) for x in parts], dim - len(shape))
 
 
 def _take(shape: Shape, rank: int, x: Tensor, index: Tensor) -> Tensor:
     if index.dim() == rank:
         return x[..., index.long()]
-    index = index.long().reshape(*index.shape[: index.dim() - rank], -1)
-    batch = np.broadcast_shapes(x.shape[:-1], index.shape[:-1])
+    index = index.long().reshape(*index.shape[: index.dim() - rank], math.prod(shape))
+    batch = _broadcast(x.shape[:-1], index.shape[:-1])
     return x.expand(*batch, -1).gather(-1, index.expand(*batch, -1)).view(*batch, *shape)
 
 
 def _scatter(shape: Shape, rank: int, x: Tensor, index: Tensor) -> Tensor:
-    flat = x.reshape(*x.shape[: x.dim() - rank], -1)
+    flat = x.reshape(*x.shape[: x.dim() - rank], math.prod(x.shape[x.dim() - rank :]))
     return flat.new_zeros(*flat.shape[:-1], *shape).index_add(-1, index.long().flatten(), flat)
 
 
