@@ -28,6 +28,7 @@ MAY_IMPORT = {
     "modules": BASE | {"compiler"},
     "predict": BASE | {"compiler", "hyperposterior", "world", "modules"},
     "ensemble": BASE | {"world", "hyperposterior", "models", "modules", "predict"},
+    "export": BASE | {"__version__", "compiler", "ensemble", "modules", "predict", "world"},
     "acquisition": {"errors", "ensemble"},
     "adapters": ENGINE | {"hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both
@@ -94,7 +95,7 @@ def test_every_public_name_loads():
 
 
 def test_help_needs_no_extra():
-    absent = "sys.modules.update(dict.fromkeys(['ax', 'arviz', 'matplotlib']))"
+    absent = "sys.modules.update(dict.fromkeys(['ax', 'arviz', 'matplotlib', 'onnx']))"
     code = f"import sys, gpnuts; {absent}; help(gpnuts)"
     assert "fit_fully_bayesian" in subprocess.check_output([sys.executable, "-c", code], text=True)
 

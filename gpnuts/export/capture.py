@@ -1,10 +1,9 @@
 """The moments of a model's own `posterior` at one test point, as a graph."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+from botorch.models.heterogeneous_mtgp import HeterogeneousMTGP
 from botorch.models.model import ModelList
 from botorch.models.multitask import MultiTaskGP
 from botorch.models.transforms.input import AppendFeatures
@@ -72,8 +71,15 @@ class Moments:
         with torch.no_grad(), Float64(on_host=True):
             return self._at(X)
 
+    def nudged(self) -> "Moments":
+        """Return the function with each parameter moved in its last digits, to round otherwise."""
+        nudged = Moments(self._model, self._noise)
+        for parameter in nudged._model.parameters():
+            parameter.data = parameter.data + (1e-14 * parameter.data).to(parameter.dtype)
+        return nudged
+
     def graph(self, point: Tensor) -> list[Node]:
-        """Return the `OUTPUTS` as functions of a `1 x d` input. They are NaN where it is invalid."""
+        """Return the `OUTPUTS` as functions of a `1 x d` input, NaN where that is invalid."""
         self(point)  # The factors of the training data are computed here, outside the recording.
         outputs, guards = self._record(point)
         if not all(map(is_check, guards)):
@@ -94,7 +100,7 @@ class Moments:
         nodes: list[Node] = []
 
         def function(x: Tensor) -> list[Tensor]:
-            with _recordable():
+            with exact_numerics(), without_validation, _WITHOUT_WARNING:
                 return self._task_by_task(x)
 
         def keep(outputs: list[Node]) -> list[Node]:
@@ -110,7 +116,8 @@ class Moments:
         multitask = [child for child in children_of(self._model) if isinstance(child, MultiTaskGP)]
         if not multitask:
             return self._at(x)
-        column = multitask[0]._task_feature
+        is_heterogeneous = isinstance(multitask[0], HeterogeneousMTGP)
+        column = x.shape[-1] - 1 if is_heterogeneous else multitask[0]._task_feature
         is_task = torch.arange(x.shape[-1]) == column
         results = [torch.tensor(torch.nan)] * len(OUTPUTS)
         for task in sorted(set.intersection(*map(_tasks_of, multitask))):
@@ -128,12 +135,6 @@ class Moments:
         return [*mixture, posterior.mean, posterior.variance]
 
 
-@contextlib.contextmanager
-def _recordable() -> Iterator[None]:
-    with exact_numerics(), without_validation, _WITHOUT_WARNING:
-        yield
-
-
 def _inputs_of(model: Any) -> list[Tensor]:
     """Return the training inputs of one data set, as `posterior` would take them."""
     holders = [child for child in children_of(model) if getattr(child, "_raw_inputs", None)]
@@ -143,6 +144,8 @@ def _inputs_of(model: Any) -> list[Tensor]:
             "with model.set_train_data(X, y, strict=False)."
         )
     first, *others = (x[(0,) * (x.dim() - 2)] for x in holders[0]._raw_inputs)
+    if isinstance(holders[0], HeterogeneousMTGP):  # It takes the features of the first task.
+        first = first[first[:, -1] == 0][:, [*holders[0].feature_indices[0], -1]]
     for module in holders[0].modules():
         if isinstance(module, AppendFeatures) and not module.transform_on_train:
             # The training inputs have the columns already that test points get appended.
@@ -155,5 +158,7 @@ def _appended_width(transform: Any, rows: Tensor) -> int:
 
 
 def _tasks_of(model: Any) -> set[int]:
+    if isinstance(model, HeterogeneousMTGP):
+        return {0}
     is_mapped = model._task_mapper is not None
     return set(model._expected_task_values if is_mapped else range(model.num_tasks))

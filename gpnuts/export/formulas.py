@@ -60,7 +60,8 @@ def _atan(x: Node) -> Node:
 
 def _atan2(y: Node, x: Node) -> Node:
     angle = _atan(where(equal(y, 0), 0, y / absolute(x)))
-    return where(x < 0, where(y < 0, -math.pi, math.pi) - angle, angle)
+    # The reciprocal shows the sign of a zero.
+    return where(x + 1 / x < 0, where(y + 1 / y < 0, -math.pi, math.pi) - angle, angle)
 
 
 def _asinh(x: Node) -> Node:

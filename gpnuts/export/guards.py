@@ -1,4 +1,4 @@
-"""Which of a recording's guards depend on the input, and which of those only check that it is valid.
+"""Which guards of a recording depend on the input, and which only check that it is valid.
 
 A file cannot raise an error, so it gives NaN where such a check fails. Any other guard is a branch
 of which the recording holds one side.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gpnuts.compiler import graph as g
-from gpnuts.compiler.graph import Node
+from gpnuts.compiler.graph import Node, Operand
 from gpnuts.export.folding import evaluate
 
 _MOVES = ("view", "reshape", "cat")
@@ -35,13 +35,18 @@ def guards_on_the_input(status: Node, lines: Sequence[str], point: Tensor) -> li
     marks: dict[Node, Node] = {}
     for node in g.in_order([guard.failures for guard in guards]):
         marks[node] = _marked(node, [marks[source] for source in node.inputs])
+        if node.live and node.static == "eq":
+            marks[node] *= _is_open(node, marks)
     reached = evaluate([marks[guard.failures] for guard in guards], point)
     return [guard for guard, mark in zip(guards, reached, strict=True) if mark]
 
 
 def is_check(guard: Guard) -> bool:
     """Return whether the model raises an error where the guard fails."""
-    return _is_range_check(guard.failures) or _leads_to_raise(guard.line)
+    read = _unmoved(_summed(guard.failures).inputs[0])
+    if read.static == "mul":  # The recorder's `(0 <= index) * (index < size)` for a lookup.
+        return [factor.static for factor in read.inputs] == ["le", "lt"]
+    return read.static in ("lt", "le", "eq", "ne") and _leads_to_raise(guard.line)
 
 
 def _marked(node: Node, marks: list[Node]) -> Node:
@@ -61,12 +66,30 @@ def _marked(node: Node, marks: list[Node]) -> Node:
     return g.expand(sum(others, first) > 0, node.shape)
 
 
-def _is_range_check(failures: Node) -> bool:
-    """Recognise the recorder's `(0 <= index) * (index < size)` for each lookup in a table."""
-    while failures.op in ("reduce", "view", "reshape"):
-        failures = failures.inputs[0]
-    tested = failures.inputs[0]
-    return tested.static == "mul" and [x.static for x in tested.inputs] == ["le", "lt"]
+def _is_open(equality: Node, marks: dict[Node, Node]) -> Operand:
+    """Return 0 for the tests by which kernels ask whether their two arguments are the same.
+
+    A tensor equals itself, and two that differ in the training rows differ for any test point.
+    """
+    left, right = equality.inputs
+    if left is right:
+        return 0
+    is_zero = (values := g.known_values(right)) is not None and not values.any()
+    if left.size == 1 and is_zero and (differs := _summed(left)).static in ("eq", "ne"):
+        return g.pointwise("eq", g.total(g.where(marks[differs], 0, differs)), 0)
+    return 1
+
+
+def _summed(scalar: Node) -> Node:
+    """Return the tensor of which a scalar is the sum."""
+    scalar = _unmoved(scalar)
+    return scalar.inputs[0] if scalar.op == "reduce" and scalar.static[0] == "add" else scalar
+
+
+def _unmoved(node: Node) -> Node:
+    while node.op in ("view", "reshape") and node.inputs[0].size == node.size:
+        node = node.inputs[0]
+    return node
 
 
 def _leads_to_raise(line: str) -> bool:

@@ -46,7 +46,7 @@ class Operators:
             self._nodes[key] = self.onnx.helper.make_node(op, names, outputs, **attributes)
         return self._nodes[key].output[0] if results == 1 else list(self._nodes[key].output)
 
-    def graph(self, inputs: dict[str, Sequence], outputs: dict[str, tuple[str, Sequence]]) -> Any:
+    def graph(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         """Return the graph. Inputs have a shape, and outputs a source and a shape."""
         helper, double = self.onnx.helper, self.onnx.TensorProto.DOUBLE
         renamed = [helper.make_node("Identity", [x], [name]) for name, (x, _) in outputs.items()]
@@ -169,9 +169,8 @@ class Translation:
         return self._result(node, tensor, shape)._replace(is_boolean=name in _COMPARISONS)
 
     def _reduce(self, node: Node, op: str, x: _Value, dims: Sequence[int]) -> _Value:
-        shape = [
-            n if d in dims else compact(x.elements).shape[d] for d, n in enumerate(x.elements.shape)
-        ]
+        varying = compact(x.elements).shape
+        shape = [n if d in dims else varying[d] for d, n in enumerate(x.elements.shape)]
         tensor = self._read(x, x.elements[tuple(map(slice, shape))])
         reduced = self.add(op, tensor, [1 + d for d in dims])
         return self._result(node, reduced, [1 if d in dims else n for d, n in enumerate(shape)])
@@ -193,7 +192,7 @@ class Translation:
         return self._result(node, self.add("Transpose", tensor, perm=outward), shape)
 
     def _distance(self, node: Node, left: _Value, right: _Value) -> _Value:
-        """Take differences: the expansion into a matrix product cancels for points that are close."""
+        """Take differences: the expansion into a matrix product cancels for close points."""
         first = compact(left.elements, keep=1)[..., :, None, :]
         second = compact(right.elements, keep=1)[..., None, :, :]
         *shape, width = np.broadcast_shapes(first.shape, second.shape)

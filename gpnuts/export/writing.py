@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import gpnuts
+from gpnuts import __version__
 from gpnuts.compiler.graph import Node
 from gpnuts.errors import GPNutsError, import_extra
 from gpnuts.export import onnx_file, torch_file
@@ -17,8 +17,9 @@ from gpnuts.export.capture import INPUT, OUTPUTS, Moments
 
 _FORMATS = {".onnx": onnx_file, ".pt2": torch_file}
 _POINTS = 12  # Of the training inputs, and as many between them.
-# A fault is far above this share of the predictions' spread, and rounding below it.
-_TOLERANCE = 1e-6
+# A file may be off by this share of the predictions' spread, and by so many of the model's own
+# rounding errors.
+_TOLERANCE, _ROUNDINGS = 1e-6, 10
 
 
 def export_predictor(
@@ -89,7 +90,7 @@ def _metadata(outputs: Sequence[Node], moments: Moments, noise: bool) -> dict[st
         return [*batch, "q" if rows == 1 else f"{rows}*q", width]
 
     return {
-        "version": gpnuts.__version__,
+        "version": __version__,
         "inputs": {INPUT: ["q", moments.rows.shape[1]]},
         "outputs": dict(zip(OUTPUTS, map(shape, outputs), strict=True)),
         "num_members": moments.num_members,
@@ -98,22 +99,30 @@ def _metadata(outputs: Sequence[Node], moments: Moments, noise: bool) -> dict[st
 
 
 def _verify(function: Callable[[Tensor], list[Tensor]], moments: Moments, points: Tensor) -> None:
-    """Raise unless a file agrees with the model, at one point and at many."""
+    """Raise unless a file agrees with the model, at many points and at one."""
     expected = moments(points)
     means, variances = (x.nan_to_num(0.0, 0.0, 0.0) for x in expected[2:])
     spread = means.var(-2, keepdim=True) + variances.amax(-2, keepdim=True)
-    for X, own in (points, expected), (points[:1], moments(points[:1])):
-        for name, theirs, ours in zip(OUTPUTS, function(X), own, strict=True):
-            scale = spread if name.startswith("member") else spread.amax(-3)
-            allowed = _TOLERANCE * (scale if "variance" in name else scale.sqrt())
-            if theirs.shape != ours.shape or not _is_close(theirs, ours, allowed):
-                raise GPNutsError(
-                    f"The file's {name} differs from the model's, so it was not kept. The "
-                    "prediction at a point must not depend on the other test points or on their "
-                    "number, or on random numbers."
-                )
+    scales = spread.amax(-3).sqrt(), spread.amax(-3), spread.sqrt(), spread
+    allowed = [_TOLERANCE * scale for scale in scales]
+    pairs = [(function(points), expected), (function(points[:1]), moments(points[:1]))]
+    if _first_difference(pairs, allowed):
+        # With a nearly singular covariance, the model's own rounding is larger than that.
+        for limit, own, other in zip(allowed, expected, moments.nudged()(points), strict=True):
+            limit += _ROUNDINGS * (own - other).abs().nan_to_num(0.0, 0.0).amax()
+    if name := _first_difference(pairs, allowed):
+        raise GPNutsError(
+            f"The file's {name} differs from the model's, so it was not kept. The prediction at a "
+            "point must not depend on the other test points or on their number."
+        )
 
 
-def _is_close(actual: Tensor, expected: Tensor, allowed: Tensor) -> bool:
-    is_same = actual.isclose(expected, rtol=1e-12, atol=0.0, equal_nan=True)
-    return bool((is_same | ((actual - expected).abs() <= allowed)).all())
+def _first_difference(pairs: list[tuple[list[Tensor], ...]], allowed: list[Tensor]) -> str | None:
+    for pair in pairs:
+        for name, actual, expected, limit in zip(OUTPUTS, *pair, allowed, strict=True):
+            if actual.shape != expected.shape:
+                return name
+            is_same = actual.isclose(expected, rtol=1e-12, atol=0.0, equal_nan=True)
+            if not (is_same | ((actual - expected).abs() <= limit)).all():
+                return name
+    return None

@@ -77,7 +77,7 @@ class Replay:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the outputs, in float64. Each has the batch of the inputs that it depends on."""
-        values = self._data | {k: x.double() for k, x in enumerate(inputs)}
+        values = self._data | dict(enumerate(map(_double, inputs)))
         for place, step, sources, finished in self._steps:
             values[place] = step(*[values[source] for source in sources])
             for source in finished:
@@ -117,14 +117,19 @@ class Replay:
         if name == "where":
             test = self._recording.structure.operations[sources[0]]
             if test.static == "lt" and test.inputs == (sources[2], sources[1]):
-                return lambda x, low: x.double().clamp_min(low.double()), test.inputs
-            return lambda c, x, y: torch.where(c.bool(), x.double(), y.double()), sources
+                return lambda x, low: _double(x).clamp_min(_double(low)), test.inputs
+            return lambda c, x, y: torch.where(c.bool(), _double(x), _double(y)), sources
         if name == STOP_GRADIENT:
             return Tensor.detach, sources
         if name == SOFTPLUS:
             return partial(torch.nn.functional.softplus, threshold=40), sources
         function = getattr(torch, name, None) or getattr(torch.ops.aten, name)
-        return lambda *operands: function(*[x.double() for x in operands]), sources
+        return lambda *operands: function(*map(_double, operands)), sources
+
+
+def _double(x: Tensor) -> Tensor:
+    # A cast that does nothing would still be two operations in an exported program.
+    return x if x.dtype is torch.float64 else x.double()
 
 
 def _broadcast(*shapes: Sequence[int]) -> Shape:
@@ -135,7 +140,7 @@ def _broadcast(*shapes: Sequence[int]) -> Shape:
 
 def _whole(x: Tensor, shape: Shape) -> Tensor:
     full = (*x.shape[: x.dim() - len(shape)], *shape)
-    return x.double() if x.shape == full else x.double().expand(full)
+    return _double(x) if x.shape == full else _double(x).expand(full)
 
 
 def _view(held: Shape, shape: Shape, axes: Any, starts: list[int]) -> tuple[Step, Shape]:
