@@ -107,3 +107,18 @@ def test_statistics_of_independent_problems_are_those_of_the_joint_chain():
     exported = to_inference_data({"a": torch.zeros(1, 2)}, stats).sample_stats
     assert exported["energy"].values.tolist() == [[3.0, 7.0]]
     assert exported["diverging"].values.tolist() == [[True, False]]
+
+
+def test_further_groups_share_the_dimensions_of_their_variables():
+    groups = {
+        "observed_data": {"y": torch.ones(5, 1, 3), "z": torch.tensor(2.0)},
+        "log_likelihood": {"y": torch.ones(2, 4, 5), "z": torch.ones(2, 4)},
+        "prior": {"a": torch.zeros(1, 9, 2)},
+        "prior_predictive": {},
+    }
+    data = to_inference_data({"a": torch.zeros(2, 4, 2)}, {}, groups)
+    assert not hasattr(data, "prior_predictive")
+    assert dict(data.observed_data["y"].sizes) == {"y_dim_0": 5, "y_dim_1": 3}
+    assert data.observed_data["z"].item() == 2.0
+    assert data.log_likelihood["y"].dims == ("chain", "draw", "y_dim_0")
+    assert dict(data.prior["a"].sizes) == {"chain": 1, "draw": 9, "a_dim_0": 2}
