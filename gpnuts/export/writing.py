@@ -117,7 +117,7 @@ def _verify(function: Callable[[Tensor], list[Tensor]], moments: Moments, points
         )
 
 
-def _first_difference(pairs: list[tuple[list[Tensor], ...]], allowed: list[Tensor]) -> str | None:
+def _first_difference(pairs: list[Any], allowed: list[Tensor]) -> str | None:
     for pair in pairs:
         for name, actual, expected, limit in zip(OUTPUTS, *pair, allowed, strict=True):
             if actual.shape != expected.shape:
