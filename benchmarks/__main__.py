@@ -23,6 +23,7 @@ from benchmarks import (
     real_data,
     steps,
     study,
+    variational,
 )
 from benchmarks.environments import ROOT
 
@@ -48,6 +49,7 @@ SECTIONS = {
             funnels.funnels,
             modes.modes,
             real_data.real_data,
+            variational.variational,
         ),
     )
 }

@@ -12,6 +12,7 @@ from gpnuts.compiler.function import BACKENDS, Compiled, compile_function
 from gpnuts.compiler.passes.blocks import without_unused_blocks
 from gpnuts.compiler.potential import Density, Evaluator, Potential, compile_density
 from gpnuts.compiler.primitives.cholesky import jittered_cholesky
+from gpnuts.compiler.primitives.gamma import gamma_quantile
 from gpnuts.compiler.primitives.gaussian import gaussian_log_density
 from gpnuts.compiler.structure import TraceInvalid
 from gpnuts.compiler.trace.recorder import record
@@ -27,6 +28,7 @@ __all__ = [
     "TraceInvalid",
     "compile_density",
     "compile_function",
+    "gamma_quantile",
     "gaussian_log_density",
     "jittered_cholesky",
     "record",

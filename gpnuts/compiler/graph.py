@@ -282,6 +282,8 @@ def flatten(x: Node) -> Node:
 def take(x: Node, index: np.ndarray | Node) -> Node:
     """Read `x` at the flat positions `index`."""
     index = index if isinstance(index, Node) else x.graph.constant(index)
+    if x.value is not None and len(x.shape) > 1:  # Reshaping would copy the table in each call.
+        x = x.graph.constant(x.value.ravel())
     return x.graph.node("take", index.shape, [flatten(x), index])
 
 

@@ -67,7 +67,7 @@ def compile_density(
 
 
 class Potential:
-    """A negative log density on flat unconstrained coordinates.
+    """A scalar function on flat coordinates, such as a negative log density.
 
     Attributes:
         dim: The number of coordinates.
@@ -116,7 +116,7 @@ class Potential:
             try:
                 if not errors:
                     result = self._settle(view(position, self.dim))
-                    view(value, 1)[0], view(gradient, self.dim)[:] = result
+                    view(value, 1)[0], view(gradient, len(result[1]))[:] = result
             except BaseException as error:  # It cannot cross the sampler's machine code.
                 errors.append(error)
             return len(errors)

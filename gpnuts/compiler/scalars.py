@@ -27,6 +27,7 @@ SPECIAL = {
     "special_erfcx": "__pyx_fuse_1erfcx",
     "special_log_ndtr": "__pyx_fuse_1log_ndtr",
     "special_ndtri": "ndtri",
+    "gamma_quantile": "gammaincinv",  # Our own operation, without a gradient.
 }
 """Scalar functions by their names in ATen and in `scipy.special.cython_special`."""
 

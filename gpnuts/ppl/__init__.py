@@ -1,6 +1,6 @@
 """Bean Machine's vocabulary, on the same World, compiler and NUTS as `fit_fully_bayesian`."""
 
-from gpnuts.ppl import gp
+from gpnuts.ppl import gp, vi
 from gpnuts.ppl.inference import GlobalNoUTurnSampler, VerboseLevel, seed
 from gpnuts.ppl.samples import MonteCarloSamples
 from gpnuts.world import (
@@ -9,6 +9,7 @@ from gpnuts.world import (
     functional,
     init_from_prior,
     init_to_uniform,
+    param,
     plate,
     random_variable,
 )
@@ -23,7 +24,9 @@ __all__ = [
     "gp",
     "init_from_prior",
     "init_to_uniform",
+    "param",
     "plate",
     "random_variable",
     "seed",
+    "vi",
 ]

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from gpnuts.errors import GPNutsError, warn
+from gpnuts.ppl.guided import guided
 from gpnuts.ppl.problem import Program
 from gpnuts.ppl.samples import MonteCarloSamples
+from gpnuts.ppl.variational_world import VariationalWorld
 from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.sampling import Options, diagnostics, sample
 from gpnuts.world import RVIdentifier, init_to_uniform
@@ -94,6 +96,7 @@ class GlobalNoUTurnSampler:
         *,
         seed: int | None = None,
         executor: Executor | None = None,
+        guide: VariationalWorld | None = None,
     ) -> MonteCarloSamples:
         """Draw from the posterior of the queries, given the observations.
 
@@ -112,12 +115,16 @@ class GlobalNoUTurnSampler:
             verbose: `VerboseLevel.OFF` hides the progress bar.
             seed: `None` takes one from torch's generator.
             executor: Runs the chains.
+            guide: A variational fit of this model, in whose coordinates the chains run. The draws
+                are exact whatever it is.
         """
         if not isinstance(queries, Iterable) or not isinstance(observations, Mapping):
             raise GPNutsError(
                 "Pass the queries as a list and the observations as a dict: "
                 "infer([mu()], {y(): data}, num_samples)."
             )
+        if guide is not None and not isinstance(guide, VariationalWorld):
+            raise GPNutsError("Pass as guide the world that a variational fit's infer() returns.")
         if num_samples is None:
             raise GPNutsError("Pass num_samples, the number of draws in each chain.")
         options = replace(
@@ -135,10 +142,14 @@ class GlobalNoUTurnSampler:
         total = num_samples * num_chains
         options = replace(options, num_samples=total, warmup_steps=num_adaptive_samples, seed=seed)
         num_starts, generator = max(NUM_STARTS, num_chains), OwnGenerator(seed)
+        params = None if guide is None else guide.params
         program = Program(
-            queries, observations, initialize_fn, max_init_retries, num_starts, generator
+            queries, observations, initialize_fn, max_init_retries, num_starts, generator, params
         )
-        (result,) = sample([program.problem()], options)
+        problem = program.problem()
+        if guide is not None:
+            problem = guided(problem, program.potential, guide, seed)
+        (result,) = sample([problem], options)
         draws = program.draws(result.reports)
         return MonteCarloSamples(
             draws,

@@ -24,6 +24,10 @@ class Program:
 
     Attributes:
         observations: As tensors, in the user's precision.
+        potential: The model on flat coordinates.
+        starts: Positions with a finite density.
+        device: Where the program keeps its tensors.
+        precision: The dtype of its draws.
     """
 
     def __init__(
@@ -34,12 +38,16 @@ class Program:
         max_retries: int,
         num_starts: int,
         generator: OwnGenerator,
+        params: Values | None = None,
     ) -> None:
+        params = dict(params or {})
         queries, self._generator = list(queries), generator
         self.observations = World(observations).observations
         with exact_numerics() as mode, generator:
             worlds = [
-                World.initialize_world(queries, self.observations, initialize_fn, max_retries)
+                World.initialize_world(
+                    queries, self.observations, initialize_fn, max_retries, params
+                )
                 for _ in range(num_starts)
             ]
             world = worlds[0]
@@ -48,23 +56,23 @@ class Program:
                 first.check(other)
             self._dtypes = {query: _tensor(query, world[query]).dtype for query in queries}
             self._random = [query for query in self._dtypes if _is_random(query, world, generator)]
-            self._potential = _fixed_potential(world, self._random, generator)
-            starts = torch.stack([self._potential.flatten(other) for other in worlds])
-        self._starts, self._device = starts.numpy(), mode.device
+            self.potential = _fixed_potential(world, self._random, generator)
+            starts = torch.stack([self.potential.flatten(other) for other in worlds])
+        self.starts, self.device = starts.numpy(), mode.device
         fixed = [query for query in self._dtypes if query not in self._random]
-        self._reported = list(dict.fromkeys([*self._potential.layout, *fixed]))
+        self._reported = list(dict.fromkeys([*self.potential.layout, *fixed]))
         data = [value.dtype for value in self.observations.values()]
-        self._precision = (
+        self.precision = (
             torch.float32 if mode.widened and torch.float64 not in data else torch.float64
         )
 
     def problem(self) -> Problem:
         """What the sampler needs."""
         with exact_numerics():
-            indices = self._potential.find_funnels(torch.tensor(self._starts[0]))
-        hierarchy = Hierarchy(indices, self._density, self._sighting) if indices else None
+            indices = self.potential.find_funnels(torch.tensor(self.starts[0]))
+        hierarchy = Hierarchy(indices, self.density, self._sighting) if indices else None
         return Problem(
-            self._density, self._starts, self._latents, device=self._device, hierarchy=hierarchy
+            self.density, self.starts, self._latents, device=self.device, hierarchy=hierarchy
         )
 
     def draws(self, reports: Sequence[np.ndarray]) -> dict[RVIdentifier, Tensor]:
@@ -77,7 +85,7 @@ class Program:
             values |= self._simulate(values)
         return {
             query: values[query].to(
-                self._device, self._precision if dtype.is_floating_point else dtype
+                self.device, self.precision if dtype.is_floating_point else dtype
             )
             for query, dtype in self._dtypes.items()
         }
@@ -85,32 +93,33 @@ class Program:
     def log_likelihoods(self, reports: Sequence[np.ndarray]) -> dict[RVIdentifier, Tensor]:
         """The log density of each observed variable, `[chain, draw]`."""
         pairs = zip(self.observations, reports[len(self._reported) :], strict=True)
-        return {node: torch.tensor(report, device=self._device) for node, report in pairs}
+        return {node: torch.tensor(report, device=self.device) for node, report in pairs}
 
-    def _density(
+    def density(
         self, position: Tensor, evidence: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
+        """The negative log density at a position of `potential`, and its reports."""
         with exact_numerics():
-            value, world = self._potential.evaluate(position, evidence)
+            value, world = self.potential.evaluate(position, evidence)
             reports = [world[node].double() for node in self._reported]
             reports += [world.log_prob([node]) for node in self.observations]
             return value, reports + world.sightings()
 
     def _sighting(self, position: Tensor) -> Tensor:
         with exact_numerics():
-            return self._potential.sighting(position)
+            return self.potential.sighting(position)
 
     def _latents(self, reports: list[np.ndarray]) -> dict[str, np.ndarray]:
-        return dict(zip(labels(self._potential.layout).values(), reports, strict=False))
+        return dict(zip(labels(self.potential.layout).values(), reports, strict=False))
 
     def _simulate(self, values: Values) -> dict[RVIdentifier, Tensor]:
-        latents = {node: values[node] for node in self._potential.layout}
+        latents = {node: values[node] for node in self.potential.layout}
         shape = next(iter(latents.values())).shape[:2]
         rows = []
         for index in np.ndindex(*shape):
             with exact_numerics(), self._generator, torch.no_grad():
                 at_draw = {node: value[index] for node, value in latents.items()}
-                world = World(self.observations, values=at_draw)
+                world = World(self.observations, values=at_draw, params=self.potential.params)
                 rows.append([world.call(query) for query in self._random])
         columns = zip(self._random, zip(*rows, strict=True), strict=True)
         return {query: torch.stack(column).unflatten(0, shape) for query, column in columns}
@@ -141,7 +150,7 @@ def _fixed_potential(
     if not world.latent_nodes:
         raise GPNutsError("The model has no latent variable, so there is nothing to sample.")
     before = generator.draws
-    fixed = World(world.observations, values=world)
+    fixed = World(world.observations, values=world, params=world.params)
     fixed.populate(node for node in world.roots if node not in random_queries)
     if random_queries:
         fixed.populate(node for node in world if node not in fixed)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -37,21 +37,21 @@ class MonteCarloSamples(Mapping[RVIdentifier, Tensor]):
     """
 
     samples: dict[RVIdentifier, Tensor]
-    log_likelihoods: dict[RVIdentifier, Tensor]
-    observations: dict[RVIdentifier, Tensor]
-    sample_stats: dict[str, np.ndarray]
-    diagnostics: Diagnostics
-    num_adaptive_samples: int
+    log_likelihoods: dict[RVIdentifier, Tensor] = field(default_factory=dict)
+    observations: dict[RVIdentifier, Tensor] = field(default_factory=dict)
+    sample_stats: dict[str, np.ndarray] = field(default_factory=dict)
+    diagnostics: Diagnostics | None = None
+    num_adaptive_samples: int = 0
     chain: int | None = None
 
     @property
     def num_chains(self) -> int:
         """The number of chains in view."""
-        return len(self._in_view(self.sample_stats["diverging"]))
+        return len(self._in_view(self._any_draws()))
 
     def get_num_samples(self) -> int:
         """The number of draws in each chain."""
-        return self.sample_stats["diverging"].shape[1]
+        return self._any_draws().shape[1]
 
     def get_chain(self, chain: int = 0) -> "MonteCarloSamples":
         """A view of one chain, in which draws are `[draw, *shape]`."""
@@ -99,6 +99,9 @@ class MonteCarloSamples(Mapping[RVIdentifier, Tensor]):
     def __repr__(self) -> str:
         shapes = ", ".join(f"{rv}: {list(draws.shape)}" for rv, draws in self.items())
         return f"MonteCarloSamples({shapes})"
+
+    def _any_draws(self) -> Any:
+        return next(iter((*self.samples.values(), *self.sample_stats.values())))
 
     def _in_view(self, values: Any) -> Any:
         return values if self.chain is None else values[self.chain : self.chain + 1]

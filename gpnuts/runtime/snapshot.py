@@ -77,7 +77,8 @@ class Snapshot:
             return [item.func, item.args, item.keywords]
         if isinstance(item, FunctionType):
             self._views.append(variables := _Variables(item, self._is_users(item)))
-            return [*variables, item.__defaults__, item.__kwdefaults__]
+            wrapped = getattr(item, "__wrapped__", None)
+            return [*variables, item.__defaults__, item.__kwdefaults__, wrapped]
         if isinstance(item, type):
             if not self._is_users(item):
                 return []

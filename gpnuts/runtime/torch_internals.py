@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 Overload = Any
 """An ATen operation, such as `torch.ops.aten.add.Tensor`."""
 
+STANDARD_GAMMA = torch._standard_gamma
+"""What `torch.distributions.Gamma` draws with."""
+
 
 class DispatchMode(TorchDispatchMode):
     """Sees this thread's ATen operations, as `make_fx` does, but does not load Dynamo."""

@@ -147,9 +147,7 @@ class Tuner:
         visited = np.hstack([self._visited, [part.visited for part in draws]])
         self._visited = visited[:, -4 * WARM_POINTS :]
         self._mean_square_move = np.mean([part.mean_square_move for part in draws], axis=0)
-        if self._chains[
-            0
-        ].jumps.is_whole:  # Its single steps would make every coordinate look slow.
+        if self._chains[0].jumps.is_whole:  # Single steps would make every coordinate look slow.
             self._mean_square_move = 2 * self._visited[:, :, 0].var(axis=(0, 1))
 
     def _start_from_laplace(self, start: Point, steps: int) -> Generator[Stage, Outcome, bool]:

@@ -2,7 +2,7 @@
 
 from gpnuts.world.densities import DenseNormal, without_validation
 from gpnuts.world.flat import FlatPotential
-from gpnuts.world.identifiers import RVIdentifier, functional, random_variable
+from gpnuts.world.identifiers import RVIdentifier, functional, param, random_variable
 from gpnuts.world.initialization import init_from_prior, init_to_uniform
 from gpnuts.world.plates import plate
 from gpnuts.world.world import Variable, World
@@ -16,6 +16,7 @@ __all__ = [
     "functional",
     "init_from_prior",
     "init_to_uniform",
+    "param",
     "plate",
     "random_variable",
     "without_validation",

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from gpnuts.errors import GPNutsError
+from gpnuts.world import plates
 from gpnuts.world.centring import beside_prior, spread_of, unstandardised
 from gpnuts.world.densities import without_validation
 from gpnuts.world.identifiers import RVIdentifier
@@ -37,7 +38,7 @@ class FlatPotential:
     """
 
     def __init__(self, world: World) -> None:
-        self.queries = list(world.roots)
+        self.queries, self.params = list(world.roots), world.params
         self.observations = {
             node: value.double() if value.is_floating_point() else value
             for node, value in world.observations.items()
@@ -61,14 +62,15 @@ class FlatPotential:
             self.dim += shape.numel()
 
     def evaluate(
-        self, position: Tensor, evidence: Tensor | None = None
+        self, position: Tensor, evidence: Tensor | None = None, params: Values | None = None
     ) -> tuple[Tensor, "WorldAtPosition"]:
         """The potential at `position`, `[dim]`, Jacobians included, and the world there.
 
         With `evidence`, `[2, k]`, the coordinates that `find_funnels` has returned are scores, as
-        `gpnuts.world.centring` defines them.
+        `gpnuts.world.centring` defines them. `params` replace the first world's.
         """
         world = WorldAtPosition(self, position, evidence)
+        world.params = world.params if params is None else dict(params)
         with without_validation:
             world.populate(self.queries)
             self.check(world)
@@ -111,9 +113,11 @@ class FlatPotential:
 
     def check(self, world: World) -> None:
         """Raise unless `world` has exactly these latent variables, with these shapes."""
-        shapes = {(node, world[node].shape) for node in world.latent_nodes}
-        if changed := shapes ^ {(node, block.declared) for node, block in self.layout.items()}:
-            raise _changing_variable(min(changed)[0])
+        if changed := world.latent_nodes ^ self.layout.keys():
+            raise _changing_variable(min(changed))
+        for node, block in self.layout.items():
+            if world[node].shape != block.declared and world.get_variable(node).weight == 1:
+                raise _changing_variable(node)
 
     def flatten(self, values: Values) -> Tensor:
         """The position, `[dim]`, at which each latent variable has the given value."""
@@ -121,7 +125,7 @@ class FlatPotential:
         if not latents:
             return torch.zeros(0, dtype=torch.float64)
         # Only the supports matter, so the observed variables, which cost the most, are not run.
-        world = World(self.observations, values=latents)
+        world = World(self.observations, values=latents, params=self.params)
         for node in latents:
             world.call(node)
         blocks = [
@@ -135,7 +139,7 @@ class WorldAtPosition(World):
     """A world that reads its latent variables from a flat vector."""
 
     def __init__(self, potential: FlatPotential, position: Tensor, evidence: Tensor | None) -> None:
-        super().__init__(potential.observations)
+        super().__init__(potential.observations, params=potential.params)
         self.layout, self.position, self._evidence = potential.layout, position, evidence
         self.log_jacobians: list[Tensor] = []
         self._funnels = {} if evidence is None else potential._funnels
@@ -152,9 +156,11 @@ class WorldAtPosition(World):
 
     def _latent(self, node: RVIdentifier, distribution: Distribution, parents: set) -> Variable:
         block = self.layout.get(node)
-        if block is None or block.declared != distribution.batch_shape + distribution.event_shape:
+        shape, axes = distribution.batch_shape + distribution.event_shape, self._subsampled[node]
+        if block is None or (block.declared != shape and not axes):
             raise _changing_variable(node)
-        coordinates = self.coordinates(node)
+        event_dims = len(block.shape) - len(distribution.batch_shape)
+        coordinates = plates.select_rows(self.coordinates(node), axes, event_dims)
         if self._evidence is not None and node in self._funnels:
             spread: Any = spread_of(distribution)
             evidence = self._evidence[:, self._funnels[node]].reshape(2, *block.shape)
@@ -164,7 +170,10 @@ class WorldAtPosition(World):
         transform = bijection(distribution)
         value = transform(coordinates)
         if value is not coordinates:
-            self.log_jacobians.append(transform.log_abs_det_jacobian(coordinates, value).sum())
+            log_jacobian = transform.log_abs_det_jacobian(coordinates, value).sum()
+            self.log_jacobians.append(
+                log_jacobian * plates.weight_of(axes) if axes else log_jacobian
+            )
         return Variable(value, distribution, parents, supported=True)
 
 

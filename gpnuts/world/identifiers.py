@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 @functools.total_ordering
 class RVIdentifier:
-    """The name of a random variable or functional: a decorated function and its arguments.
+    """The name of a random variable, functional or param: a decorated function and its arguments.
 
     Identifiers have a strict total order that agrees with `==` and `hash`: by module, qualified
     name, order of definition, then arguments. The plates around the call, `axes`, are no part of
@@ -59,12 +59,17 @@ class RVIdentifier:
     @property
     def is_functional(self) -> bool:
         """Whether the function returns a value."""
-        return self.wrapper.is_functional
+        return self.wrapper.kind == "functional"
+
+    @property
+    def is_param(self) -> bool:
+        """Whether the function returns the first value of something to optimise."""
+        return self.wrapper.kind == "param"
 
     @property
     def is_random_variable(self) -> bool:
         """Whether the function returns a distribution."""
-        return not self.is_functional
+        return self.wrapper.kind == "random variable"
 
     def __eq__(self, other: object) -> bool:
         return self._key == other._key if isinstance(other, RVIdentifier) else NotImplemented
@@ -89,15 +94,20 @@ def random_variable(function: Callable) -> Callable:
     `function` returns a `torch.distributions.Distribution`. Inside a world, calling the result
     gives the variable's value; outside, its `RVIdentifier`.
     """
-    return _declare(function, is_functional=False)
+    return _declare(function, "random variable")
 
 
 def functional(function: Callable) -> Callable:
     """Declare a deterministic function of random variables, so that it can be queried."""
-    return _declare(function, is_functional=True)
+    return _declare(function, "functional")
 
 
-def _declare(function: Callable, is_functional: bool) -> Callable:
+def param(function: Callable) -> Callable:
+    """Declare a tensor for variational inference to optimise; `function` gives its first value."""
+    return _declare(function, "param")
+
+
+def _declare(function: Callable, kind: str) -> Callable:
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         return _call(wrapper, arguments, keywords)
@@ -105,7 +115,7 @@ def _declare(function: Callable, is_functional: bool) -> Callable:
     name = (str(wrapper.__module__), wrapper.__qualname__)
     wrapper.__dict__.update(
         origin=Origin(*name, next(_definitions[name])),
-        is_functional=is_functional,
+        kind=kind,
         axes=enclosing_axes(),
     )
     return wrapper

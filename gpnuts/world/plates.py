@@ -1,7 +1,8 @@
 """Plates: batch dimensions along which a random variable is independent."""
 
+import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Axis(NamedTuple):
     name: str
     size: int
     dim: int
+    subsample_size: int | None = None
 
 
 class Scope(NamedTuple):
@@ -29,6 +31,8 @@ class Scope(NamedTuple):
 
 _OUTERMOST = Scope()
 scope: ContextVar[Scope] = ContextVar("scope", default=_OUTERMOST)
+minibatch: ContextVar[Callable[[Axis], Tensor] | None] = ContextVar("minibatch", default=None)
+"""Gives the rows of a plate that has a `subsample_size`. Without it, plates are whole."""
 
 
 class plate:
@@ -42,9 +46,13 @@ class plate:
         name: Shown in errors.
         size: The length of the dimension.
         dim: A negative batch dimension. `None` takes the rightmost that no enclosing plate uses.
+        subsample_size: Each step of variational inference takes this many indices at random, and
+            scales their log density. All else uses the whole plate.
     """
 
-    def __init__(self, name: str, size: int, dim: int | None = None) -> None:
+    def __init__(
+        self, name: str, size: int, dim: int | None = None, subsample_size: int | None = None
+    ) -> None:
         if not hasattr(size, "__index__") or size < 1:
             raise GPNutsError(f"The size of plate {name!r} must be a positive integer, not {size}.")
         if dim is not None and (not isinstance(dim, int) or dim >= 0):
@@ -52,24 +60,37 @@ class plate:
                 f"The dim of plate {name!r} must be negative, not {dim}: batch dimensions are "
                 "counted from the right."
             )
+        count = size if subsample_size is None else subsample_size
+        if not hasattr(count, "__index__") or not 1 <= count <= size:
+            raise GPNutsError(
+                f"The subsample_size of plate {name!r} must be an integer from 1 to its size, "
+                f"{size}, not {count}."
+            )
         self.name, self.size, self.dim = name, operator.index(size), dim
+        self.subsample_size = operator.index(count) if count < size else None
 
     def __enter__(self) -> Tensor:
         axes, entered = scope.get()
         if any(axis.name == self.name for axis in axes):
             raise GPNutsError(f"Plate {self.name!r} is inside itself. Give each its own name.")
         free = set(range(-len(axes) - 1, 0)) - {axis.dim for axis in axes}
-        axis = Axis(self.name, self.size, self.dim or max(free))
+        axis = Axis(self.name, self.size, self.dim or max(free), self.subsample_size)
         scope.set(Scope(merge([*axes, axis]), entered))
         if entered is not None:
             entered.append(axis)
-        return torch.arange(self.size)
+        rows = minibatch.get()
+        return rows(axis) if rows and self.subsample_size else torch.arange(self.size)
 
     def __exit__(self, *exception: object) -> None:
         axes, entered = scope.get()
         scope.set(Scope(axes[:-1], entered))
 
     def __iter__(self) -> Iterator[int]:
+        if self.subsample_size:
+            raise GPNutsError(
+                f"Plate {self.name!r} has a subsample_size, so a loop cannot run over it. Write "
+                "`with plate(...) as rows:` and index the data by `rows`."
+            )
         return iter(range(self.size))
 
     def __len__(self) -> int:
@@ -99,13 +120,38 @@ def broadcast(distribution: Distribution, axes: Iterable[Axis], name: object) ->
     shape = list(distribution.batch_shape)
     for axis in merge(axes):
         shape = [1] * (-axis.dim - len(shape)) + shape
-        if shape[axis.dim] not in (1, axis.size):
+        size = (minibatch.get() and axis.subsample_size) or axis.size
+        if shape[axis.dim] == axis.size != size:
+            raise GPNutsError(
+                f"{name} has all {axis.size} rows of plate {axis.name!r}, which is subsampled. In "
+                "its function, write `with plate(...) as rows:` and index the data by `rows`."
+            )
+        if shape[axis.dim] not in (1, size):
             raise GPNutsError(
                 f"{name} has batch shape {tuple(distribution.batch_shape)}, which clashes with "
                 f"plate {axis.name!r} of size {axis.size} at dim={axis.dim}. Give the plate "
                 "another dim, or wrap the distribution in Independent."
             )
-        shape[axis.dim] = axis.size
+        shape[axis.dim] = size
     if shape == list(distribution.batch_shape):
         return distribution
     return distribution.expand(torch.Size(shape))
+
+
+def subsampled(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Those plates of which only some rows are in use now."""
+    return tuple(axis for axis in merge(axes) if axis.subsample_size and minibatch.get())
+
+
+def weight_of(axes: Iterable[Axis]) -> float:
+    """How many entries of the whole each entry of the minibatch stands for."""
+    return math.prod(axis.size / (axis.subsample_size or axis.size) for axis in axes)
+
+
+def select_rows(whole: Tensor, axes: Iterable[Axis], event_dims: int) -> Tensor:
+    """Take the minibatch from a tensor, along each of these subsampled plates that it spans."""
+    for axis in axes:
+        dim, rows = axis.dim - event_dims, minibatch.get()
+        if rows and whole.dim() >= -dim and whole.shape[dim] == axis.size:
+            whole = whole.index_select(whole.dim() + dim, rows(axis))
+    return whole

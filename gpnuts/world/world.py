@@ -30,6 +30,7 @@ class Variable:
     parents: set[RVIdentifier]
     children: set[RVIdentifier] = field(default_factory=set)
     supported: bool = False  # the value is in the support by construction
+    weight: float = 1.0  # of its log density in the joint one, for a minibatch
     _log_prob: Tensor | None = field(default=None, repr=False)
 
     @property
@@ -51,8 +52,10 @@ class World(Mapping[RVIdentifier, Tensor]):
         observations: The values of the observed variables.
         initialize_fn: Gives a latent variable its value, from its distribution.
         values: Values for latent variables, used in place of `initialize_fn`.
+        params: The values of params. One that is missing is added, with its first value.
 
     Attributes:
+        given: Those `values`.
         roots: What has been called from outside the model, with its value.
     """
 
@@ -61,14 +64,17 @@ class World(Mapping[RVIdentifier, Tensor]):
         observations: Values | None = None,
         initialize_fn: InitializeFn = init_from_prior,
         values: Values | None = None,
+        params: dict[RVIdentifier, Tensor] | None = None,
     ) -> None:
+        self.params = {} if params is None else params
         self.observations = _as_tensors(observations or {})
         self.initialize_fn = initialize_fn
         self.roots: dict[RVIdentifier, Any] = {}
-        self._given = _as_tensors(values or {})
+        self.given = _as_tensors(values or {})
         self._variables: dict[RVIdentifier, Variable] = {}
         self._axes = {node: node.axes for node in self.observations if node.axes}
         self._running: dict[RVIdentifier, set[RVIdentifier]] = {}  # callers, and what each read
+        self._subsampled: dict[RVIdentifier, tuple[plates.Axis, ...]] = {}
 
     @staticmethod
     def initialize_world(
@@ -76,6 +82,7 @@ class World(Mapping[RVIdentifier, Tensor]):
         observations: Values | None = None,
         initialize_fn: InitializeFn = init_to_uniform,
         max_retries: int = 100,
+        params: dict[RVIdentifier, Tensor] | None = None,
     ) -> "World":
         """Make a world that holds the queries and the observations, with a finite log density."""
         queries, flaw = list(queries), "max_retries must be at least 1"
@@ -83,9 +90,9 @@ class World(Mapping[RVIdentifier, Tensor]):
             widened = initialize_fn
             if initialize_fn is init_to_uniform:  # a bound may have to reach far-away data
                 widened = partial(init_to_uniform, radius=max(2.0, 30 * attempt / max_retries))
-            world = World(observations, widened)
+            world = World(observations, widened, params=params)
             try:
-                found = world.populate(queries)._flaw()
+                found = world.populate(queries).flaw()
             except torch.linalg.LinAlgError as error:
                 found = f"a matrix cannot be factorised ({error}). Add jitter to its diagonal"
             if found is None:
@@ -123,6 +130,20 @@ class World(Mapping[RVIdentifier, Tensor]):
         """A random variable's value, distribution, parents and children."""
         return self._variables[node]
 
+    def get_param(self, node: RVIdentifier) -> Tensor:
+        """The value of a param."""
+        if not _checked(node).is_param:
+            raise GPNutsError(f"{node} is not a param. Declare its function with @param.")
+        if node not in self.params:
+            with self:
+                first = node.function(*node.arguments)
+            if not (isinstance(first, Tensor) and first.is_floating_point()):
+                raise GPNutsError(
+                    f"The param {node} returned {first!r}. Return a floating-point tensor."
+                )
+            self.params[node] = first.detach().clone()
+        return self.params[node]
+
     @property
     def latent_nodes(self) -> set[RVIdentifier]:
         """The random variables that are not observed."""
@@ -131,7 +152,10 @@ class World(Mapping[RVIdentifier, Tensor]):
     def log_prob(self, nodes: Iterable[RVIdentifier] | None = None) -> Tensor:
         """The joint log density of `nodes`, or of all the variables: a scalar."""
         chosen = self._variables if nodes is None else sorted(set(nodes))
-        terms = [self._variables[node].log_prob.sum() for node in chosen]
+        variables = [self._variables[node] for node in chosen]
+        terms = [
+            x.log_prob.sum() * x.weight if x.weight != 1 else x.log_prob.sum() for x in variables
+        ]
         return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
     def replace(self, values: Values) -> "World":
@@ -141,7 +165,7 @@ class World(Mapping[RVIdentifier, Tensor]):
             if node not in kept:
                 raise GPNutsError(f"Only latent variables can be replaced, and {node} is not one.")
             kept[node] = value.clone()
-        world = World(self.observations, self.initialize_fn, kept)
+        world = World(self.observations, self.initialize_fn, kept, self.params)
         world._axes.update(self._axes)
         for node in self.roots:
             world.call(node)
@@ -168,6 +192,8 @@ class World(Mapping[RVIdentifier, Tensor]):
         resolvers.set(resolvers.get()[:-1])
 
     def _evaluate(self, node: RVIdentifier) -> Any:
+        if node.is_param:
+            return self.get_param(node)
         if node.is_functional:
             value, read = self._run(node)
         else:
@@ -180,16 +206,24 @@ class World(Mapping[RVIdentifier, Tensor]):
 
     def _make(self, node: RVIdentifier) -> None:
         distribution, parents = self._run(node)
+        axes = self._subsampled[node]
         if node in self.observations:
-            self._variables[node] = Variable(self.observations[node], distribution, parents)
+            rows = plates.select_rows(self.observations[node], axes, len(distribution.event_shape))
+            self._variables[node] = Variable(rows, distribution, parents)
         else:
             self._variables[node] = self._latent(node, distribution, parents)
+        self._variables[node].weight = plates.weight_of(axes)
         for parent in parents:
             self._variables[parent].children.add(node)
+            if outside := {x.name for x in self._subsampled[parent]} - {x.name for x in axes}:
+                raise GPNutsError(
+                    f"{node} reads {parent}, of which plate {min(outside)!r} holds only a "
+                    "minibatch. Put it in that plate too, or leave out subsample_size."
+                )
 
     def _latent(self, node: RVIdentifier, distribution: Distribution, parents: set) -> Variable:
-        if node in self._given:
-            return Variable(self._given[node], distribution, parents)
+        if node in self.given:
+            return Variable(self.given[node], distribution, parents)
         try:
             return Variable(self.initialize_fn(distribution), distribution, parents)
         except NotImplementedError as error:
@@ -226,9 +260,10 @@ class World(Mapping[RVIdentifier, Tensor]):
                 f"The random variable {node} returned a {type(result).__name__}. Return a torch "
                 "distribution, or declare it with @functional."
             )
+        self._subsampled[node] = plates.subsampled([*outer, *entered])
         return plates.broadcast(result, [*outer, *entered], node), parents
 
-    def _flaw(self) -> str | None:
+    def flaw(self) -> str | None:
         """Why this world cannot start a chain, if it cannot."""
         for node, variable in self._variables.items():
             distribution, value = variable.distribution, variable.value
@@ -259,8 +294,9 @@ def _checked(node: RVIdentifier) -> RVIdentifier:
 
 def _as_tensors(values: Values) -> dict[RVIdentifier, Tensor]:
     for node in values:
-        if _checked(node).is_functional:
-            raise GPNutsError(f"{node} is a functional; only a random variable takes a value.")
+        if not _checked(node).is_random_variable:
+            kind = node.wrapper.kind
+            raise GPNutsError(f"{node} is a {kind}; only a random variable takes a value.")
     return {
         node: value if isinstance(value, Tensor) else torch.tensor(np.array(value))
         for node, value in values.items()

@@ -17,7 +17,7 @@ _TRACING = threading.RLock()  # `make_fx` keeps its state in globals.
 _ARITY = {"where": 3} | dict.fromkeys(
     ("add", "sub", "mul", "div", "maximum", "pow", "atan2", "fmod"), 2
 )
-_COMPARISONS = ("lt", "le", "eq", "ne")
+_WITHOUT_GRADIENT = ("lt", "le", "eq", "ne", "gamma_quantile")
 
 
 def trace(function: Callable, *examples: Tensor, opened: Any = None) -> torch.fx.GraphModule:
@@ -33,12 +33,12 @@ def scalar_gradients() -> Gradients:
     for every n.
     """
     with torch.inference_mode(False):
-        traced = {x: _scalar_gradient(x) for x in SCALAR_FUNCTIONS if x not in _COMPARISONS}
+        traced = {x: _scalar_gradient(x) for x in SCALAR_FUNCTIONS if x not in _WITHOUT_GRADIENT}
     own: Gradients = {
         STOP_GRADIENT: [0.0],
         SOFTPLUS: [("mul", ("argument", 0), ("sigmoid", ("argument", 1)))],
     }
-    return {**traced, **{name: [0.0, 0.0] for name in _COMPARISONS}, **own}
+    return {**traced, **{name: [0.0, 0.0] for name in _WITHOUT_GRADIENT}, **own}
 
 
 def _scalar_gradient(name: str) -> list[Formula | None]:

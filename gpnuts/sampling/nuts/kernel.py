@@ -17,6 +17,8 @@ from numba.extending import intrinsic
 from numpy import ndarray
 from numpy.random import Generator
 
+from gpnuts.runtime.numba_cache import machine_code
+
 # The rows of a point. The first two are in the potential's own coordinates.
 POSITION, GRADIENT, WHITE_POSITION, WHITE_GRADIENT, MOMENTUM = range(5)
 # The points of a block: its ends in the order they were built, and its candidate draw.
@@ -392,7 +394,7 @@ def run(
 
 @functools.cache
 def compiled_run() -> Callable[..., float]:
-    """Return `run` as machine code, from Numba's disk cache where that can be used."""
+    """Return `run` as machine code."""
     vector, matrix, hypercube = (types.Array(types.float64, rank, "C") for rank in (1, 2, 4))
     signature = (
         types.Tuple((*[types.int64] * 4, types.int64[::1], types.float64)),
@@ -405,14 +407,4 @@ def compiled_run() -> Callable[..., float]:
         numba.typeof(np.random.default_rng(0)),
         *(hypercube, matrix, matrix, vector, hypercube, matrix),
     )
-    jit = functools.partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    try:
-        function = jit(cache=True)(run)
-        try:
-            function.compile(signature)
-        except Exception:  # A corrupt file can raise anything. This empties the cache.
-            function.recompile()
-            function.compile(signature)
-    except (OSError, RuntimeError):  # There is nowhere to write.
-        return jit(signature)(run)
-    return function
+    return machine_code(run, signature)
