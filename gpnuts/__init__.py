@@ -13,6 +13,8 @@ if TYPE_CHECKING:
         select_members,
         unfit,
     )
+    from gpnuts.ensemble.additive import predict_components
+    from gpnuts.ensemble.scoring import log_predictive_density
     from gpnuts.export import export_predictor
     from gpnuts.fit import compile_potential, fit_fully_bayesian, to_world
     from gpnuts.models import SaasGP
@@ -30,7 +32,9 @@ __all__ = [
     "export_predictor",
     "fit_fully_bayesian",
     "load_state_dict",
+    "log_predictive_density",
     "member_models",
+    "predict_components",
     "select_members",
     "to_world",
     "unfit",
@@ -45,7 +49,9 @@ _MODULE_OF = {
     "export_predictor": "export",
     "fit_fully_bayesian": "fit",
     "load_state_dict": "ensemble",
+    "log_predictive_density": "ensemble.scoring",
     "member_models": "ensemble",
+    "predict_components": "ensemble.additive",
     "select_members": "ensemble",
     "to_world": "fit",
     "unfit": "ensemble",

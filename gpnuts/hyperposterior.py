@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -12,6 +11,8 @@ from torch import Tensor
 
 from gpnuts.errors import GPNutsError
 from gpnuts.report.arviz_data import to_inference_data
+from gpnuts.report.checking import checking_groups
+from gpnuts.report.panels import plot_hyperposterior
 from gpnuts.report.summary import Summary, summarize
 
 if TYPE_CHECKING:
@@ -75,7 +76,10 @@ class Diagnostics:
 
 @dataclass(eq=False, repr=False)
 class Hyperposterior:
-    """The posterior over a model's hyperparameters. It holds data only, and never the model.
+    """The posterior over a model's hyperparameters.
+
+    For `to_inference_data`, that of an exact GP keeps `observations`: a private copy of the model
+    as it was fitted, with its data. They stay in this process. No `state()` or pickle has them.
 
     Attributes:
         draws: `{name: [chain, draw, *shape]}` on the natural scale. A name is the parameter's path
@@ -100,9 +104,13 @@ class Hyperposterior:
     stale: bool = False
     raw_draws: dict[str, Tensor] = field(default_factory=dict)
 
+    observations = cast(Any, None)  # No field, so that `asdict` and `replace` leave it out.
+
     def with_members(self, positions: Tensor) -> Hyperposterior:
         """Return a copy whose members are these draws of the chains laid end to end."""
-        return replace(self, members=at_positions(self.draws, positions))
+        chosen = self.__copy__()
+        chosen.members = at_positions(self.draws, positions)
+        return chosen
 
     def summary(self, max_elements: int | None = 8) -> Summary:
         """Return a table of quantiles, ESS and R-hat: a string that notebooks show as HTML.
@@ -115,13 +123,27 @@ class Hyperposterior:
 
     def plot(self, names: Sequence[str] | None = None, max_elements: int | None = 4) -> Figure:
         """Draw each posterior over its prior. See `gpnuts.plots.plot_hyperposterior`."""
-        from gpnuts.plots import plot_hyperposterior  # It loads BoTorch.
-
         return plot_hyperposterior(self, names, max_elements)
 
-    def to_inference_data(self) -> Any:
-        """Return the draws and the sampler's statistics as ArviZ data."""
-        return to_inference_data(self.draws, self.sample_stats)
+    def to_inference_data(
+        self,
+        *,
+        log_likelihood: bool | None = None,
+        posterior_predictive: bool = False,
+        prior: bool = False,
+        seed: int | None = None,
+    ) -> Any:
+        """Return the draws, the sampler's statistics and the outcomes `y` as ArviZ data.
+
+        Args:
+            log_likelihood: Whether to add each row's log density given the other rows, for
+                `az.loo` and `az.compare`. `None`: if there are `observations`.
+            posterior_predictive: Whether to add a draw of each row from that same distribution.
+            prior: Whether to add the groups `prior` and `prior_predictive`.
+            seed: For the predictive groups. `None` takes one from torch's generator.
+        """
+        groups, dims = checking_groups(self, log_likelihood, posterior_predictive, prior, seed)
+        return to_inference_data(self.draws, self.sample_stats, groups, dims)
 
     def state(self) -> dict[str, Any]:
         """Return tensors and plain values, which `torch.load(weights_only=True)` accepts."""
@@ -146,9 +168,17 @@ class Hyperposterior:
             raw_draws=dict(state["raw_draws"]),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "observations"}
+
+    def __copy__(self) -> Hyperposterior:
+        twin = replace(self)
+        twin.observations = self.observations
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Hyperposterior:
         # Fantasies copy the model at every step, and nothing but `stale` ever changes.
-        return copy.copy(self)
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"Hyperposterior({', '.join(self.draws)}; {self.diagnostics}; stale={self.stale})"

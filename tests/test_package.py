@@ -17,7 +17,7 @@ PACKAGE = Path(gpnuts.__file__).parent
 
 BASE = {"errors", "runtime"}
 ENGINE = BASE | {"compiler", "world", "sampling"}
-RESULTS = {"errors", "hyperposterior", "report", "plots"}
+RESULTS = {"errors", "hyperposterior", "report"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, set()),
     "compiler": BASE,
@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "predict": BASE | {"compiler", "hyperposterior", "world", "modules"},
     "ensemble": BASE | {"world", "hyperposterior", "models", "modules", "predict"},
     "export": BASE | {"__version__", "compiler", "ensemble", "modules", "predict", "world"},
+    "plots": RESULTS | {"ensemble", "predict"},
     "acquisition": {"errors", "ensemble"},
     "adapters": ENGINE | {"hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both

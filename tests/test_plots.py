@@ -32,6 +32,25 @@ def test_posterior_is_drawn_over_its_prior(hyperposterior):
     assert plot_hyperposterior(hyperposterior, [MEAN]).axes[0].get_xscale() == "linear"
 
 
+@ignore_mixing
+def test_each_kernel_of_a_sum_is_named_and_a_sharp_period_fills_its_panel():
+    k = gpytorch.kernels
+    kernel = k.ScaleKernel(k.RBFKernel()) + k.ScaleKernel(k.RBFKernel() * k.PeriodicKernel())
+    model = SingleTaskGP(*sine_data(8, 1), covar_module=kernel)
+    hyperposterior = gpnuts.fit_fully_bayesian(model, **BRIEF).hyperposterior
+    period = "covar_module.kernels.1.base_kernel.kernels.1.period_length"
+    sharp = hyperposterior.draws[period] = 1 + 1e-4 * torch.randn_like(hyperposterior.draws[period])
+    assert f"{period}  [Periodic]  ~" in hyperposterior.summary()
+    figure = hyperposterior.plot()
+    figure.canvas.draw()
+    panels = {axes.get_title(): axes for axes in figure.axes}
+    assert "kernel 1: scale of RBF, Periodic\noutputscale" in panels
+    low, high = panels["kernel 1.1: Periodic\nperiod_length"].get_xlim()
+    assert low < sharp.min() < sharp.max() < high < low + 2 * (sharp.max() - sharp.min())
+    boxes = [axes.title.get_window_extent() for axes in figure.axes]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
 def test_relevance_ranks_the_inputs(hyperposterior):
     (axes,) = plot_relevance(hyperposterior, labels=[f"c{i}" for i in range(100)]).axes
     assert [label.get_text() for label in axes.get_yticklabels()][-2:] == ["c7", "c42"]

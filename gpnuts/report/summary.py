@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,7 +37,7 @@ def summarize(hyperposterior: Hyperposterior, max_elements: int | None) -> Summa
     priors = hyperposterior.priors
     held = [name for name, info in priors.items() if info.role == "held"]
     sections = [
-        (name, describe_prior(priors.get(name)), _rows(name, draws, max_elements))
+        (name, _kernel_and_prior(hyperposterior, name), _rows(name, draws, max_elements))
         for name, draws in hyperposterior.draws.items()
         if name not in held
     ]
@@ -51,6 +52,20 @@ def describe_prior(info: PriorInfo | None) -> str:
     if info is None or info.role == "derived":
         return "derived"
     return f"~ {info.prior}" + ("" if info.role == "user" else f" ({info.role})")
+
+
+def kernel_of(hyperposterior: Hyperposterior, name: str) -> str:
+    """Return the kind of a parameter's kernel, if its path has only a number for that."""
+    owner = name.rpartition(".")[0]
+    if not re.search(r"kernels\.\d", owner):
+        return ""
+    # The warm start lists each sampled parameter as "<name> <shape> of <its owner's class>".
+    lines = [line.split() for line in (hyperposterior.warm or {}).get("structure", ())]
+    kinds = {words[0].rpartition(".")[0]: words[-1].removesuffix("Kernel") for words in lines}
+    inside = [x for path, x in kinds.items() if path.startswith(f"{owner}.") and x != "Scale"]
+    if kinds.get(owner) == "Scale" and inside:
+        return f"scale of {', '.join(inside)}"
+    return kinds.get(owner, "")
 
 
 def elements(draws: Tensor) -> np.ndarray:
@@ -72,6 +87,11 @@ def leading_elements(name: str, draws: Tensor, count: int | None) -> dict[int, s
         chosen = np.argsort(size if name.endswith("lengthscale") else -size, kind="stable")[:count]
     positions = list(np.ndindex(*(length for length in draws.shape[2:] if length != 1)))
     return {int(i): str(list(positions[i])) if positions[i] else "" for i in chosen}
+
+
+def _kernel_and_prior(hyperposterior: Hyperposterior, name: str) -> str:
+    kernel, prior = kernel_of(hyperposterior, name), hyperposterior.priors.get(name)
+    return (kernel and f"[{kernel}]  ") + describe_prior(prior)
 
 
 def _rows(name: str, draws: Tensor, max_elements: int | None) -> list[Row]:
