@@ -39,7 +39,7 @@ SECTIONS = {
     function.__name__: function
     for function in (
         *(machine, fits.default_fit, fits.nutpie, fits.against_map, fits.rbf, fits.fixed_costs),
-        *(gradients.gradients, gradients.large, gpu.crossover),
+        *(gradients.gradients, gradients.large, gpu.crossover, gpu.large_fits),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
         *(steps.compiled, steps.whole_step, steps.optuna_step, ax_trials.ax_trials),
         *(

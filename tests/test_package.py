@@ -33,7 +33,8 @@ MAY_IMPORT = {
     "acquisition": {"errors", "ensemble"},
     "adapters": ENGINE | {"hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both
-    "ppl": ENGINE | RESULTS | {"adapters", "modules"},
+    "variational": ENGINE | {"modules"},
+    "ppl": ENGINE | RESULTS | {"adapters", "modules", "variational"},
     "ax": {"errors", "acquisition", "ensemble", "fit", "models", "predict", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}
