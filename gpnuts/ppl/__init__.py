@@ -1,11 +1,14 @@
 """Bean Machine's vocabulary, on the same World, compiler and NUTS as `fit_fully_bayesian`."""
 
 from gpnuts.ppl import gp, vi
+from gpnuts.ppl.distributions import Flat, Ordered, Truncated
 from gpnuts.ppl.inference import GlobalNoUTurnSampler, VerboseLevel, seed
+from gpnuts.ppl.predictive import simulate
 from gpnuts.ppl.samples import MonteCarloSamples
 from gpnuts.world import (
     RVIdentifier,
     World,
+    factor,
     functional,
     init_from_prior,
     init_to_uniform,
@@ -15,11 +18,15 @@ from gpnuts.world import (
 )
 
 __all__ = [
+    "Flat",
     "GlobalNoUTurnSampler",
     "MonteCarloSamples",
+    "Ordered",
     "RVIdentifier",
+    "Truncated",
     "VerboseLevel",
     "World",
+    "factor",
     "functional",
     "gp",
     "init_from_prior",
@@ -28,5 +35,6 @@ __all__ = [
     "plate",
     "random_variable",
     "seed",
+    "simulate",
     "vi",
 ]

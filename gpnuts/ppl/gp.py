@@ -143,6 +143,18 @@ class SimpleGP(gpytorch.models.ExactGP, GPyTorchModel):
         super().set_train_data(batched, targets.expand(count, *targets.shape), strict=False)
 
 
+class BoTorchGP(SimpleGP):
+    """A `SimpleGP` that takes its outcomes as BoTorch's models do, `[n, 1]`, or as `[n]`."""
+
+    def __init__(self, x_train: Tensor, y_train: Tensor, *args: Any, **kwargs: Any) -> None:
+        if y_train.shape not in ((len(x_train),), (len(x_train), 1)):
+            raise GPNutsError(
+                f"y_train has shape {list(y_train.shape)}, not [{len(x_train)}, 1]. A BoTorchGP "
+                "has one output, so make one for each."
+            )
+        super().__init__(x_train, y_train.flatten(), *args, **kwargs)
+
+
 class _TruncatedPrior(Distribution):
     """A prior on a whole hyperparameter, cut to the bounds of its constraint."""
 

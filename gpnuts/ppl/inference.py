@@ -150,15 +150,15 @@ class GlobalNoUTurnSampler:
         if guide is not None:
             problem = guided(problem, program.potential, guide, seed)
         (result,) = sample([problem], options)
-        draws = program.draws(result.reports)
-        return MonteCarloSamples(
-            draws,
-            program.log_likelihoods(result.reports),
-            program.observations,
-            result.stats,
-            diagnostics([result]),
-            num_adaptive_samples,
+        samples = MonteCarloSamples(
+            program.draws(result.reports),
+            logll_results=program.log_likelihoods(result.reports),
+            observations=program.observations,
         )
+        samples.source, samples.sample_stats = program.source(result.reports), result.stats
+        samples.diagnostics = diagnostics([result])
+        samples.num_adaptive_samples = num_adaptive_samples
+        return samples
 
 
 def seed(seed: int) -> None:

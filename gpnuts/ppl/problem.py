@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.numerics import exact_numerics
-from gpnuts.ppl.samples import labels
+from gpnuts.ppl.names import labels
+from gpnuts.ppl.rerunning import Source, as_tensor, precision_of
 from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.sampling import Hierarchy, Problem
 from gpnuts.world import FlatPotential, RVIdentifier, World
@@ -20,7 +21,7 @@ class Program:
     """Queries and observations, checked, with their starting points.
 
     The density reports the latent variables, the queries and the log likelihoods, so they come out
-    of compiled code. Only a query that draws random numbers runs in Python for every draw.
+    of compiled code. Only a query that draws random numbers runs in torch, afterwards.
 
     Attributes:
         observations: As tensors, in the user's precision.
@@ -54,17 +55,14 @@ class Program:
             first = FlatPotential(world)
             for other in worlds[1:]:
                 first.check(other)
-            self._dtypes = {query: _tensor(query, world[query]).dtype for query in queries}
+            self._dtypes = {query: as_tensor(query, world[query]).dtype for query in queries}
             self._random = [query for query in self._dtypes if _is_random(query, world, generator)]
             self.potential = _fixed_potential(world, self._random, generator)
             starts = torch.stack([self.potential.flatten(other) for other in worlds])
         self.starts, self.device = starts.numpy(), mode.device
         fixed = [query for query in self._dtypes if query not in self._random]
         self._reported = list(dict.fromkeys([*self.potential.layout, *fixed]))
-        data = [value.dtype for value in self.observations.values()]
-        self.precision = (
-            torch.float32 if mode.widened and torch.float64 not in data else torch.float64
-        )
+        self.precision = precision_of(mode, self.observations)
 
     def problem(self) -> Problem:
         """What the sampler needs."""
@@ -82,13 +80,19 @@ class Program:
             for node, report in zip(self._reported, reports, strict=False)
         }
         if self._random:
-            values |= self._simulate(values)
+            source = self.source(reports)
+            values |= source.evaluate(self._random, self.observations, self._generator)
         return {
             query: values[query].to(
                 self.device, self.precision if dtype.is_floating_point else dtype
             )
             for query, dtype in self._dtypes.items()
         }
+
+    def source(self, reports: Sequence[np.ndarray]) -> Source:
+        """The draws of all the latent variables, queried or not."""
+        latents = zip(self.potential.layout, map(torch.from_numpy, reports), strict=False)
+        return Source(reports[0].shape[:2], dict(latents), self.potential.params)
 
     def log_likelihoods(self, reports: Sequence[np.ndarray]) -> dict[RVIdentifier, Tensor]:
         """The log density of each observed variable, `[chain, draw]`."""
@@ -112,34 +116,13 @@ class Program:
     def _latents(self, reports: list[np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(labels(self.potential.layout).values(), reports, strict=False))
 
-    def _simulate(self, values: Values) -> dict[RVIdentifier, Tensor]:
-        latents = {node: values[node] for node in self.potential.layout}
-        shape = next(iter(latents.values())).shape[:2]
-        rows = []
-        for index in np.ndindex(*shape):
-            with exact_numerics(), self._generator, torch.no_grad():
-                at_draw = {node: value[index] for node, value in latents.items()}
-                world = World(self.observations, values=at_draw, params=self.potential.params)
-                rows.append([world.call(query) for query in self._random])
-        columns = zip(self._random, zip(*rows, strict=True), strict=True)
-        return {query: torch.stack(column).unflatten(0, shape) for query, column in columns}
-
-
-def _tensor(query: RVIdentifier, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise GPNutsError(
-            f"The query {query} returned a {type(value).__name__}. Make it return one tensor."
-        )
-    return value
-
 
 def _is_random(query: RVIdentifier, world: World, generator: OwnGenerator) -> bool:
     """Whether the query's own function, given the variables, draws random numbers."""
     if not query.is_functional:
         return False
     before = generator.draws
-    world.roots.pop(query)
-    world.call(query)
+    world.reads(query)
     return generator.draws > before
 
 

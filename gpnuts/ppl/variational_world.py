@@ -73,7 +73,7 @@ class VariationalWorld(World):
             node: self._as_given(node, torch.from_numpy(x)[None].to(self[node].dtype))
             for node, x in zip(self.guide.queries, values, strict=True)
         }
-        return MonteCarloSamples(samples, observations=self.observations)
+        return MonteCarloSamples(samples, observations=self.observations, params=self.params)
 
     @functools.cached_property
     def quality(self) -> Quality:

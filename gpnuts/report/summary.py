@@ -1,4 +1,4 @@
-"""The table behind `Hyperposterior.summary()`."""
+"""The table behind `summary()`, for `Hyperposterior` and `gpnuts.ppl` alike."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpnuts.errors import GPNutsError
 from gpnuts.report.ess import ess_and_rhat
 
 if TYPE_CHECKING:
-    from gpnuts.hyperposterior import Hyperposterior, PriorInfo
+    from gpnuts.hyperposterior import Diagnostics, Hyperposterior, PriorInfo
 
 COLUMNS = ("", "median", "5%", "95%", "ess", "r_hat")
 
@@ -36,15 +36,32 @@ def summarize(hyperposterior: Hyperposterior, max_elements: int | None) -> Summa
     """Return the table: for each parameter, a heading with its prior and rows of elements."""
     priors = hyperposterior.priors
     held = [name for name, info in priors.items() if info.role == "held"]
+    draws = {name: x for name, x in hyperposterior.draws.items() if name not in held}
+    remarks = {name: _kernel_and_prior(hyperposterior, name) for name in draws}
+    return table(draws, max_elements, remarks, _notes(hyperposterior, held))
+
+
+def table(
+    draws: dict[str, Tensor], max_elements: int | None, remarks: dict[str, str], notes: list[str]
+) -> Summary:
+    """Return the table of `{name: [chain, draw, *shape]}`, with remarks beside and notes below."""
     sections = [
-        (name, _kernel_and_prior(hyperposterior, name), _rows(name, draws, max_elements))
-        for name, draws in hyperposterior.draws.items()
-        if name not in held
+        (name, remarks.get(name, ""), _rows(name, values, max_elements))
+        for name, values in draws.items()
     ]
-    notes = _notes(hyperposterior, held)
     summary = Summary(_as_text(sections, notes))
     summary._html = _as_html(sections, notes)
     return summary
+
+
+def describe_run(size: str, diagnostics: Diagnostics) -> list[str]:
+    """Return two lines on the sampler's work and its mixing, the first of which starts `size`."""
+    return [
+        f"{size}; {diagnostics.num_gradients:,} gradients "
+        f"({diagnostics.num_warmup_gradients:,} in warm-up) on {diagnostics.backend}",
+        f"min ESS {diagnostics.min_ess:.0f}, max R-hat {diagnostics.max_rhat:.2f}, "
+        f"{diagnostics.num_divergences} divergences",
+    ]
 
 
 def describe_prior(info: PriorInfo | None) -> str:
@@ -123,13 +140,8 @@ def _quantiles(values: np.ndarray) -> list[str]:
 def _notes(hyperposterior: Hyperposterior, held: list[str]) -> list[str]:
     chains, draws = next(iter(hyperposterior.draws.values())).shape[:2]
     members = len(next(iter(hyperposterior.members.values())))
-    diagnostics = hyperposterior.diagnostics
-    notes = [
-        f"{chains} x {draws} draws, {members} members; {diagnostics.num_gradients:,} gradients "
-        f"({diagnostics.num_warmup_gradients:,} in warm-up) on {diagnostics.backend}",
-        f"min ESS {diagnostics.min_ess:.0f}, max R-hat {diagnostics.max_rhat:.2f}, "
-        f"{diagnostics.num_divergences} divergences",
-    ]
+    size = f"{chains} x {draws} draws, {members} members"
+    notes = describe_run(size, hyperposterior.diagnostics)
     if held:
         notes.append(f"Held: {', '.join(held)}")
     if hyperposterior.stale:
@@ -143,7 +155,7 @@ def _as_text(sections: list[tuple[str, str, list[Row]]], notes: list[str]) -> st
 
     lines = [line(COLUMNS)]
     for name, prior, rows in sections:
-        lines += [f"{name}  {prior}", *map(line, rows)]
+        lines += [f"{name}  {prior}".rstrip(), *map(line, rows)]
     return "\n".join([*lines, "", *notes])
 
 

@@ -64,7 +64,7 @@ class Noise(TorchFunctionMode):
         """Turn this on, with or without minibatches."""
         token = plates.minibatch.set(self._minibatch if subsamples else None)
         try:
-            with self, _DIRICHLET_BY_GAMMAS:
+            with self, DIRICHLET_BY_GAMMAS:
                 yield
         finally:
             plates.minibatch.reset(token)
@@ -140,7 +140,7 @@ def _dirichlet(distribution: Dirichlet, sample_shape: Sequence[int] = ()) -> Ten
     return (gammas / gammas.sum(-1, keepdim=True)).clamp(1e-300, 1 - 2**-53)
 
 
-_DIRICHLET_BY_GAMMAS = Override(Dirichlet, "rsample", _dirichlet)
+DIRICHLET_BY_GAMMAS = Override(Dirichlet, "rsample", _dirichlet)
 _PLACEMENT = ("dtype", "device", "layout", "generator")  # All is float64, and on the CPU.
 _DRAWS: dict[Callable, Callable[..., Any]] = {
     torch.randn: lambda noise, *sizes, **size: noise.normal(_shape(*sizes, **size)),

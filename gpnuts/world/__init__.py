@@ -2,7 +2,7 @@
 
 from gpnuts.world.densities import DenseNormal, without_validation
 from gpnuts.world.flat import FlatPotential
-from gpnuts.world.identifiers import RVIdentifier, functional, param, random_variable
+from gpnuts.world.identifiers import RVIdentifier, factor, functional, param, random_variable
 from gpnuts.world.initialization import init_from_prior, init_to_uniform
 from gpnuts.world.plates import plate
 from gpnuts.world.world import Variable, World
@@ -13,6 +13,7 @@ __all__ = [
     "RVIdentifier",
     "Variable",
     "World",
+    "factor",
     "functional",
     "init_from_prior",
     "init_to_uniform",

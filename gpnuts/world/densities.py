@@ -50,6 +50,22 @@ class DenseNormal(Distribution):
         return DenseNormal(self.loc.expand(*batch_shape, -1), self.covariance_matrix)
 
 
+class Term(Distribution):
+    """What a factor has in place of a distribution: its value is its own log density."""
+
+    support = constraints.real
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+        super().__init__(value.shape, validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return value
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Term":
+        return Term(self.value.expand(batch_shape))
+
+
 def log_density(distribution: Distribution, value: Tensor, supported: bool = False) -> Tensor:
     """The log density of each event of `value`; -inf beyond the bounds of the support.
 

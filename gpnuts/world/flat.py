@@ -44,11 +44,12 @@ class FlatPotential:
             for node, value in world.observations.items()
         }
         self.layout: dict[RVIdentifier, Block] = {}
-        self._made = [node for node in world if node not in world.observations]  # parents first
+        latent = world.latent_nodes
+        self._made = [node for node in world if node in latent]  # parents first
         self._may_funnel = any(world.get_variable(node).parents for node in self._made)
         self._funnels: dict[RVIdentifier, slice] = {}  # with their places in the evidence
         self.dim = 0
-        for node in sorted(world.latent_nodes):
+        for node in sorted(latent):
             distribution = world.get_variable(node).distribution
             if is_discrete(distribution):
                 raise GPNutsError(

@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 @functools.total_ordering
 class RVIdentifier:
-    """The name of a random variable, functional or param: a decorated function and its arguments.
+    """The name of a part of a model: a decorated function and its arguments.
 
     Identifiers have a strict total order that agrees with `==` and `hash`: by module, qualified
     name, order of definition, then arguments. The plates around the call, `axes`, are no part of
@@ -60,6 +60,11 @@ class RVIdentifier:
     def is_functional(self) -> bool:
         """Whether the function returns a value."""
         return self.wrapper.kind == "functional"
+
+    @property
+    def is_factor(self) -> bool:
+        """Whether the function returns terms of the log density."""
+        return self.wrapper.kind == "factor"
 
     @property
     def is_param(self) -> bool:
@@ -100,6 +105,15 @@ def random_variable(function: Callable) -> Callable:
 def functional(function: Callable) -> Callable:
     """Declare a deterministic function of random variables, so that it can be queried."""
     return _declare(function, "functional")
+
+
+def factor(function: Callable) -> Callable:
+    """Declare a tensor whose sum is added to the log density, like Stan's `target +=`.
+
+    It is part of the prior if it is among the queries. It is part of the likelihood, with one
+    observation for each element, if it is among the observations: `{censored(): None}`.
+    """
+    return _declare(function, "factor")
 
 
 def param(function: Callable) -> Callable:

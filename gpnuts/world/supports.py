@@ -28,6 +28,8 @@ def bijection(distribution: Distribution) -> Transform:
     Raises:
         NotImplementedError: If the distribution declares no support, or one with no known map.
     """
+    if hasattr(distribution, "onto_support"):
+        return distribution.onto_support()
     if type(distribution) is Independent:
         return bijection(distribution.base_dist)
     if hides_its_support(distribution):
@@ -72,7 +74,7 @@ def within_bounds(distribution: Distribution, value: Tensor) -> Tensor | None:
         inside = within_bounds(distribution.base_dist, base_value)
         extra_dims = len(distribution.base_dist.batch_shape) - len(distribution.batch_shape)
         return inside.flatten(-extra_dims).all(-1) if inside is not None and extra_dims else inside
-    lower, upper = _bounds(_declared_support(distribution))
+    lower, upper = bounds_of(distribution)
     if lower is None:
         return None if upper is None else value <= upper
     return value >= lower if upper is None else (value >= lower) & (value <= upper)
@@ -88,6 +90,11 @@ def in_support(distribution: Distribution, value: Tensor) -> bool:
     inside = within_bounds(distribution, value)
     declared = _declared_support(distribution).check(value)
     return bool(declared.all() and (inside is None or inside.all()))
+
+
+def bounds_of(distribution: Distribution) -> tuple[Any, Any]:
+    """The lower and the upper bound that a distribution declares; `None` where it has none."""
+    return _bounds(_declared_support(distribution))
 
 
 def hides_its_support(distribution: Distribution) -> TypeGuard[TransformedDistribution]:

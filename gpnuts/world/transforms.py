@@ -60,6 +60,22 @@ class PositiveBelow(Transform):
         return 2 * y.log() - x
 
 
+class Increasing(Transform):
+    """Onto increasing vectors: the first element, then the logarithms of the gaps."""
+
+    domain = codomain = constraints.real_vector
+    bijective = True
+
+    def _call(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., :1], x[..., 1:].exp()], -1).cumsum(-1)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return torch.cat([y[..., :1], y.diff().log()], -1)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x[..., 1:].sum(-1)
+
+
 class Rotation(Transform):
     """Turns angles in `[-pi, pi)` by `angle`."""
 

@@ -1,7 +1,7 @@
 """A world: one value for each random variable that the queries and observations need."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,12 +13,22 @@ from torch.distributions import Distribution
 
 from gpnuts.errors import GPNutsError
 from gpnuts.world import plates
-from gpnuts.world.densities import log_density, without_validation
+from gpnuts.world.densities import Term, log_density, without_validation
 from gpnuts.world.identifiers import RVIdentifier, resolvers
 from gpnuts.world.initialization import InitializeFn, init_from_prior, init_to_uniform
 from gpnuts.world.supports import in_support
 
 Values = Mapping[RVIdentifier, Tensor]
+
+MAX_NESTED = 32  # Functions that run inside each other. Each takes about ten of Python's frames.
+MAX_GENERATIONS = 50_000
+
+
+class _TooDeep(BaseException):  # So that no `except Exception` in a model stops it.
+    """Abandons the running functions of a world, which will run again from the innermost out."""
+
+    def __init__(self, world: "World", callers: list[RVIdentifier]) -> None:
+        self.world, self.callers = world, callers
 
 
 @dataclass(eq=False)
@@ -75,6 +85,7 @@ class World(Mapping[RVIdentifier, Tensor]):
         self._axes = {node: node.axes for node in self.observations if node.axes}
         self._running: dict[RVIdentifier, set[RVIdentifier]] = {}  # callers, and what each read
         self._subsampled: dict[RVIdentifier, tuple[plates.Axis, ...]] = {}
+        self._steps: dict[RVIdentifier, tuple[Any, set[RVIdentifier]]] = {}  # see `_compute`
 
     @staticmethod
     def initialize_world(
@@ -112,19 +123,26 @@ class World(Mapping[RVIdentifier, Tensor]):
     def call(self, node: RVIdentifier) -> Any:
         """The value of a random variable or functional, made along with its ancestors if new."""
         if self._running:
+            if node.is_factor:
+                raise GPNutsError(
+                    f"The factor {node} is called inside the model. List it among the queries or "
+                    "the observations instead."
+                )
             return self._evaluate(node)
         if node not in self.roots:
             if node.axes and node not in self._variables:
                 self._axes[node] = node.axes
-            try:
-                with without_validation:
-                    self.roots[node] = self._evaluate(node)
-            except RecursionError:
-                raise GPNutsError(
-                    f"The ancestors of {node} go too deep for Python, or never end. For a long "
-                    "series, query its variables in order, or make it one vector."
-                ) from None
+            with without_validation:
+                self.roots[node] = self._evaluate_root(node)
         return self.roots[node]
+
+    def reads(self, functional: RVIdentifier) -> set[RVIdentifier]:
+        """Run a functional anew, and return the random variables whose values it uses."""
+        self._steps.clear()
+        self.roots.pop(functional, None)
+        self.call(functional)
+        with without_validation:
+            return self._run(functional)[1]
 
     def get_variable(self, node: RVIdentifier) -> Variable:
         """A random variable's value, distribution, parents and children."""
@@ -147,7 +165,7 @@ class World(Mapping[RVIdentifier, Tensor]):
     @property
     def latent_nodes(self) -> set[RVIdentifier]:
         """The random variables that are not observed."""
-        return self._variables.keys() - self.observations.keys()
+        return {x for x in self._variables if not (x.is_factor or x in self.observations)}
 
     def log_prob(self, nodes: Iterable[RVIdentifier] | None = None) -> Tensor:
         """The joint log density of `nodes`, or of all the variables: a scalar."""
@@ -191,11 +209,43 @@ class World(Mapping[RVIdentifier, Tensor]):
     def __exit__(self, *exception: object) -> None:
         resolvers.set(resolvers.get()[:-1])
 
+    def _evaluate_root(self, root: RVIdentifier) -> Any:
+        """Evaluate a node with any depth of ancestors, by a stack that is not Python's."""
+        waiting = {root: None}
+        while len(waiting) < MAX_GENERATIONS:
+            node = next(reversed(waiting))
+            try:
+                if node is root:
+                    return self._evaluate(node)
+                self._compute(node, keeps=True) if node.is_functional else self._evaluate(node)
+                del waiting[node]
+            except _TooDeep as deep:
+                if deep.world is not self:
+                    raise
+                for caller in deep.callers[deep.callers[0] == node :]:
+                    _check_no_cycle(caller, waiting)
+                    waiting[caller] = None
+        raise GPNutsError(
+            f"The ancestors of {root} go too deep: they never end, or are more than "
+            f"{MAX_GENERATIONS:,}. Give the series a first step, or make it one vector."
+        )
+
+    def _compute(self, functional: RVIdentifier, keeps: bool) -> tuple[Any, set[RVIdentifier]]:
+        """Run a functional. The steps of a series are kept, so that each runs only once."""
+        if functional not in self._steps:
+            result = self._run(functional)
+            if not keeps:
+                return result
+            self._steps[functional] = result
+        value, read = self._steps[functional]
+        return _cloned(value), read  # The caller may change the value in place.
+
     def _evaluate(self, node: RVIdentifier) -> Any:
         if node.is_param:
             return self.get_param(node)
         if node.is_functional:
-            value, read = self._run(node)
+            is_step = any(caller.wrapper is node.wrapper for caller in self._running)
+            value, read = self._compute(node, keeps=is_step)
         else:
             if node not in self._variables:
                 self._make(node)
@@ -207,7 +257,9 @@ class World(Mapping[RVIdentifier, Tensor]):
     def _make(self, node: RVIdentifier) -> None:
         distribution, parents = self._run(node)
         axes = self._subsampled[node]
-        if node in self.observations:
+        if isinstance(distribution, Term):
+            self._variables[node] = Variable(distribution.value, distribution, parents)
+        elif node in self.observations:
             rows = plates.select_rows(self.observations[node], axes, len(distribution.event_shape))
             self._variables[node] = Variable(rows, distribution, parents)
         else:
@@ -234,10 +286,9 @@ class World(Mapping[RVIdentifier, Tensor]):
 
     def _run(self, node: RVIdentifier) -> tuple[Any, set[RVIdentifier]]:
         """Run a node's function: its result, and the random variables that it read."""
-        if node in self._running:
-            callers = list(self._running)
-            cycle = " -> ".join(map(str, [*callers[callers.index(node) :], node]))
-            raise GPNutsError(f"The model has a cycle: {cycle}. No variable may depend on itself.")
+        _check_no_cycle(node, self._running)
+        if len(self._running) >= MAX_NESTED:
+            raise _TooDeep(self, [*self._running, node])
         outer = plates.merge([*node.wrapper.axes, *self._axes.get(node, ())])
         entered: list[plates.Axis] = []
         token = plates.scope.set(plates.Scope(outer, entered))
@@ -255,6 +306,10 @@ class World(Mapping[RVIdentifier, Tensor]):
                     "broadcast nothing. Enter it in the function of the variable it is meant for."
                 )
             return result, parents
+        if node.is_factor:
+            if not (isinstance(result, Tensor) and result.is_floating_point()):
+                raise GPNutsError(f"The factor {node} must return a floating-point tensor.")
+            result = Term(result)
         if not isinstance(result, Distribution):
             raise GPNutsError(
                 f"The random variable {node} returned a {type(result).__name__}. Return a torch "
@@ -268,7 +323,7 @@ class World(Mapping[RVIdentifier, Tensor]):
         for node, variable in self._variables.items():
             distribution, value = variable.distribution, variable.value
             family = type(distribution).__name__
-            if node in self.observations:
+            if node in self.observations and not node.is_factor:
                 _check_shape(node, distribution, value)
                 if not in_support(distribution, value):
                     return (
@@ -276,11 +331,26 @@ class World(Mapping[RVIdentifier, Tensor]):
                         "NaN. Correct the data, or choose a distribution that can produce it"
                     )
             if not variable.log_prob.isfinite().all():
+                if node.is_factor:
+                    return f"the factor {node} is not finite"
                 return (
                     f"the log density of {node} is not finite. Check the parameters of its "
                     f"{family}; a covariance may need jitter on its diagonal"
                 )
         return None
+
+
+def _check_no_cycle(node: RVIdentifier, callers: Collection[RVIdentifier]) -> None:
+    if node in callers:
+        path = [*callers, node]
+        cycle = " -> ".join(map(str, path[path.index(node) :]))
+        raise GPNutsError(f"The model has a cycle: {cycle}. No variable may depend on itself.")
+
+
+def _cloned(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_cloned, value))
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _checked(node: RVIdentifier) -> RVIdentifier:
@@ -294,12 +364,13 @@ def _checked(node: RVIdentifier) -> RVIdentifier:
 
 def _as_tensors(values: Values) -> dict[RVIdentifier, Tensor]:
     for node in values:
-        if not _checked(node).is_random_variable:
+        if not (_checked(node).is_random_variable or node.is_factor):
             kind = node.wrapper.kind
             raise GPNutsError(f"{node} is a {kind}; only a random variable takes a value.")
+    given = {node: 0 if node.is_factor else value for node, value in values.items()}
     return {
         node: value if isinstance(value, Tensor) else torch.tensor(np.array(value))
-        for node, value in values.items()
+        for node, value in given.items()
     }
 
 
