@@ -34,7 +34,7 @@ MAY_IMPORT = {
     "adapters": ENGINE | {"hyperposterior", "models", "modules"},
     "fit": ENGINE | {"adapters", "ensemble"},  # the only part that knows both
     "variational": ENGINE | {"modules"},
-    "ppl": ENGINE | RESULTS | {"adapters", "modules", "variational"},
+    "ppl": ENGINE | RESULTS | {"adapters", "modules", "predict", "variational"},
     "ax": {"errors", "acquisition", "ensemble", "fit", "models", "predict", "sampling"},
 }
 GP_LIBRARIES = {"gpytorch", "botorch", "linear_operator"}

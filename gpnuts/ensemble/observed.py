@@ -90,7 +90,9 @@ class Observations:
         # They follow the fit's draws, because a member that is none of the draws counts as held.
         fitted = {name: x.flatten(0, 1) for name, x in getattr(own, field).items()}
         joined = {
-            name: torch.cat([fitted[name], x.to(fitted[name])])[None] for name, x in needed.items()
+            name: torch.cat([fitted[name], x.to(fitted[name])])[None]
+            for name, x in needed.items()
+            if x is not None
         }
         first, total = len(next(iter(fitted.values()))), next(iter(joined.values())).shape[1]
         both = replace(own, **{"draws": {"": torch.empty(1, total)}, field: joined})

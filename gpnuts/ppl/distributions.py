@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,31 @@ from torch.distributions import (
     ComposeTransform,
     Distribution,
     Transform,
+    biject_to,
     constraints,
 )
 from torch.distributions.constraints import Constraint
 
 from gpnuts.errors import GPNutsError
+from gpnuts.ppl.drawing import draw_from
 from gpnuts.ppl.tails import log_mass
+from gpnuts.ppl.vectorising import holds_everywhere
 from gpnuts.world.densities import log_density, parameter_of
 from gpnuts.world.supports import bijection, bounds_of, is_discrete
 from gpnuts.world.transforms import Increasing
 
 Bound = Tensor | float | None
 
-MAX_REDRAWS = 10_000
+MAX_TRIES, TRIES_BEFORE_INVERSION = 10_000, 100
 HALVINGS, MAX_ASINH = 64, 80.0
+
+
+class _AtMost(constraints.less_than):
+    def check(self, value: Tensor) -> Tensor:
+        return value <= self.upper_bound
+
+
+biject_to.register(_AtMost, lambda x: biject_to(constraints.less_than(x.upper_bound)))
 
 
 class Flat(Distribution):
@@ -93,7 +104,6 @@ class Truncated(Distribution):
         lower = _tighter(torch.maximum, self.lower, own_lower)
         upper = _tighter(torch.minimum, self.upper, own_upper)
         if is_discrete(self.base):
-            lower = 0 if lower is None else lower
             return constraints.integer_interval(lower, math.inf if upper is None else upper)
         return _between(lower, upper)
 
@@ -103,28 +113,41 @@ class Truncated(Distribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self._extended_shape(torch.Size(sample_shape))
-        if is_discrete(self.base):
-            return _redrawn(self.base.expand(shape).sample, self.support.check)
-        like = self.log_mass.detach()
-        target = torch.rand(shape, dtype=like.dtype, device=like.device).log() + like
-        # Few families have an inverse `cdf`, and none that holds far out in a tail.
-        low, high = (
-            torch.full_like(like, far)
-            if bound is None
-            else bound.asinh().clamp(-MAX_ASINH, MAX_ASINH)
-            for bound, far in zip(bounds_of(self), (-MAX_ASINH, MAX_ASINH), strict=True)
-        )
-        with torch.no_grad():
-            for _ in range(HALVINGS):
-                middle = (low + high) / 2
-                is_beyond = log_mass(self.base, self.lower, middle.sinh()) > target
-                low, high = low.where(is_beyond, middle), middle.where(is_beyond, high)
-            return high.sinh().clamp(*bounds_of(self))
+        draw = partial(draw_from, self.base.expand(shape))
+        accepts = _between(self.lower, self.upper).check
+        inverse = self._by_counting if is_discrete(self.base) else self._by_bisection
+        return _redrawn(draw, accepts, TRIES_BEFORE_INVERSION, inverse)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Truncated":
         other = Truncated(self.base, self.lower, self.upper)  # The mass is computed only once.
         other._batch_shape = torch.Size(batch_shape)
         return other
+
+    @torch.no_grad()
+    def _by_counting(self, value: Tensor) -> Tensor:
+        """Replace the counts that are out of bounds, by adding up the mass from the lowest."""
+        is_outside = ~_between(self.lower, self.upper).check(value)
+        level = torch.rand_like(value, dtype=self.log_mass.dtype) * is_outside
+        first = math.ceil(bounds_of(self)[0])
+        for count in range(first, first + MAX_TRIES):
+            if holds_everywhere(is_done := ~(level > 0)):
+                return value
+            value = value.where(is_done, count)
+            level = level - log_density(self, torch.tensor(count).to(level)).exp()
+        return _give_up(value)
+
+    @torch.no_grad()
+    def _by_bisection(self, like: Tensor) -> Tensor:
+        """Few families have an inverse `cdf`, and none that holds far out in a tail."""
+        target, (lower, upper) = torch.rand_like(like).log() + self.log_mass, bounds_of(self)
+        far = torch.full_like(like, MAX_ASINH)
+        low = -far if lower is None else lower.asinh().maximum(-far)
+        high = far if upper is None else upper.asinh().minimum(far)
+        for _ in range(HALVINGS):
+            middle = (low + high) / 2
+            is_beyond = log_mass(self.base, self.lower, middle.sinh()) > target
+            low, high = low.where(is_beyond, middle), middle.where(is_beyond, high)
+        return high.sinh().clamp(lower, upper)
 
 
 class Ordered(Distribution):
@@ -165,7 +188,8 @@ class Ordered(Distribution):
         shape = torch.Size(sample_shape)
         if _has_equal_elements(self.base):
             return self.base.sample(shape).sort(-1).values
-        return _redrawn(lambda: self.base.sample(shape), lambda x: _rises(x)[..., None])
+        draw = partial(self.base.sample, shape)
+        return _redrawn(draw, lambda x: _rises(x)[..., None], MAX_TRIES, _give_up)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Ordered":
         return Ordered(self.base.expand(torch.Size((*batch_shape, *self.event_shape))))
@@ -190,7 +214,7 @@ def _tighter(choose: Callable, bound: Tensor | None, own: Any) -> Tensor | None:
 
 def _between(lower: Any, upper: Any) -> Constraint:
     if lower is None:
-        return constraints.real if upper is None else constraints.less_than(upper)
+        return constraints.real if upper is None else _AtMost(upper)
     return (
         constraints.greater_than_eq(lower) if upper is None else constraints.interval(lower, upper)
     )
@@ -202,7 +226,7 @@ def _rises(vector: Tensor) -> Tensor:
 
 def _is_level(x: Tensor) -> bool:
     """Whether a tensor is constant along its last dimension."""
-    return x.shape[-1:] in ((), (1,)) or x.stride(-1) == 0 or bool((x == x[..., :1]).all())
+    return x.shape[-1:] in ((), (1,)) or x.stride(-1) == 0 or holds_everywhere(x == x[..., :1])
 
 
 def _has_equal_elements(distribution: Distribution) -> bool:
@@ -213,13 +237,18 @@ def _has_equal_elements(distribution: Distribution) -> bool:
     )
 
 
-def _redrawn(draw: Callable[[], Tensor], accepts: Callable[[Tensor], Tensor]) -> Tensor:
+def _redrawn(draw: Callable, accepts: Callable, tries: int, otherwise: Callable) -> Tensor:
+    """Sample by rejection. What is still refused after `tries` draws comes from `otherwise`."""
     value = draw()
-    for _ in range(MAX_REDRAWS):
-        if (is_kept := accepts(value)).all():
+    for _ in range(tries):
+        if holds_everywhere(is_kept := accepts(value)):
             return value
         value = value.where(is_kept, draw())
+    return value.where(accepts(value), otherwise(value))
+
+
+def _give_up(_: Tensor) -> Tensor:
     raise GPNutsError(
-        f"None of {MAX_REDRAWS:,} draws was within the bounds or in order. Sample such a prior by "
-        "infer with no observations."
+        f"None of {MAX_TRIES:,} draws was within the bounds or in order, so the variable cannot "
+        "be simulated. Move the distribution's mass there."
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Independent, MultivariateNormal
 
 from gpnuts.errors import GPNutsError, warn
+from gpnuts.ppl.drawing import as_targets
 from gpnuts.ppl.names import distinct, labels
 from gpnuts.ppl.rerunning import DrawingWorld, NoDraws, Source
 from gpnuts.runtime.randomness import OwnGenerator
@@ -66,17 +67,18 @@ class Checks:
         if not self._observations:
             if is_required:
                 raise GPNutsError("There are no observations, so there is no log likelihood.")
-            return None
+            return
         try:
             complaint = self._change_since(totals)
         except NoDraws:
             if is_required:
                 raise
-            return None
+            return
         if complaint:
             if is_required:
                 raise GPNutsError(complaint)
-            return warn(f"{complaint} The group log_likelihood is left out.")
+            warn(f"{complaint} The group log_likelihood is left out.")
+            return
         densities = self._log_densities(self._source, are_pointwise=True)
         is_like_data = len(self._families) == 1 and all(
             x[0, 0].numel() == self._observations[node].numel() for node, x in densities.items()
@@ -157,21 +159,6 @@ def _pointwise(variable: Variable) -> Tensor:
             distribution = distribution.base_dist
         is_one_event = variable.value.numel() == distribution.event_shape.numel()
         if is_one_event and isinstance(distribution, MultivariateNormal | DenseNormal):
-            return _given_other_rows(distribution, variable.value)
+            rows = variable.value.reshape(distribution.event_shape[0], -1)
+            return as_targets(distribution).given_others(rows).log_densities().sum(-1).flatten()
     return log_density(distribution, variable.value)
-
-
-def _given_other_rows(normal: Any, value: Tensor) -> Tensor:
-    """Each row's log density given the others (Bürkner, Gabry and Vehtari, 2021)."""
-    rows, tasks = normal.event_shape[0], normal.event_shape[1:].numel()
-    order = torch.arange(rows * tasks)
-    if not getattr(normal, "_interleaved", True):
-        order = order.view(tasks, rows).T.flatten()
-    covariance = normal.covariance_matrix.reshape(2 * order.shape)[order][:, order]
-    precision = torch.linalg.inv(covariance)
-    pull = precision @ (value.flatten() - normal.loc.flatten()[order])
-    blocks = precision.view(rows, tasks, rows, tasks).diagonal(0, 0, 2).movedim(-1, 0)
-    root = torch.linalg.cholesky(blocks)
-    scores = torch.linalg.solve_triangular(root, pull.view(rows, tasks, 1), upper=False)[..., 0]
-    terms = root.diagonal(0, 1, 2).log() - (scores.square() + math.log(math.tau)) / 2
-    return terms.sum(-1)

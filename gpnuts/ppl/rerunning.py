@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.numerics import Float64, exact_numerics
+from gpnuts.ppl.drawing import draw_like
 from gpnuts.ppl.vectorising import map_draws
 from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.world import RVIdentifier, Variable, World, without_validation
@@ -36,7 +36,7 @@ class DrawingWorld(World):
         if not self.may_draw:
             raise NoDraws(f"The likelihood depends on {node}, which has no draws. Add them.")
         try:
-            return Variable(_draw(distribution, self.shapes.get(node)), distribution, parents)
+            return Variable(draw_like(distribution, self.shapes.get(node)), distribution, parents)
         except NotImplementedError as error:
             raise GPNutsError(
                 f"{node} cannot be simulated: its {type(distribution).__name__} is improper, or "
@@ -129,16 +129,3 @@ def as_tensor(query: RVIdentifier, value: object) -> Tensor:
             f"The query {query} returned a {type(value).__name__}. Make it return one tensor."
         )
     return value
-
-
-def _draw(distribution: Distribution, shape: torch.Size | None) -> Tensor:
-    """Draw once, but independently for each row of data that the distribution is broadcast over."""
-    own = distribution.batch_shape + distribution.event_shape
-    if shape is None or shape.numel() < own.numel():
-        return distribution.sample()
-    whole = np.broadcast_shapes(shape, own)
-    leading = len(whole) - len(own)
-    if whole[leading:] != own:
-        batch = whole[leading : len(whole) - len(distribution.event_shape)]
-        distribution = distribution.expand(torch.Size(batch))
-    return distribution.sample(torch.Size(whole[:leading])).reshape(shape)

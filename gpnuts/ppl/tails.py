@@ -15,10 +15,11 @@ from gpnuts.world.densities import log_density
 from gpnuts.world.supports import bijection, bounds_of, is_discrete
 
 # The double exponential rule for an integral from 0 to infinity (Takahasi and Mori, 1974).
-_STEP = 1 / 10
-_GRID = _STEP * torch.arange(-36, 37, dtype=torch.float64)
+_STEP = 1 / 16
+_GRID = _STEP * torch.arange(-56, 57, dtype=torch.float64)
 _LOG_NODES = math.pi / 2 * _GRID.sinh()
 _LOG_WEIGHTS = _LOG_NODES + (_STEP * math.pi / 2 * _GRID.cosh()).log()
+_FAR_TAIL, _FAR_TERMS = 1e-8, 64
 
 
 def log_mass(distribution: Distribution, lower: Tensor | None, upper: Tensor | None) -> Tensor:
@@ -130,9 +131,19 @@ def _by_quadrature(
 def _log_mass_of_counts(distribution: Any, lower: Tensor | None, upper: Tensor | None) -> Tensor:
     if any(bound is not None and bound.numel() > 1 for bound in (lower, upper)):
         raise GPNutsError("The bounds of a discrete distribution must be single numbers.")
-    least = int(bounds_of(distribution)[0] or 0)
+
+    def total(start: int, stop: int) -> Tensor:
+        counts = torch.arange(start, stop).view(-1, *[1] * len(distribution.batch_shape))
+        return log_density(distribution, counts).logsumexp(0)
+
+    least, most = bounds_of(distribution)
+    least = int(least or 0)
     first = least if lower is None else max(least, math.ceil(lower))
-    counts = torch.arange(least, first) if upper is None else torch.arange(first, int(upper) + 1)
-    counts = counts.view(-1, *[1] * len(distribution.batch_shape))
-    total = log_density(distribution, counts).logsumexp(0)
-    return _log_complement(total) if upper is None else total
+    if ends := [int(x) for x in (upper, most if isinstance(most, int) else None) if x is not None]:
+        return total(first, min(ends) + 1)
+    below = total(least, first)
+    if first <= least + 1:
+        return _log_complement(below)
+    is_far = below > -_FAR_TAIL  # Then rounding in the sum would swamp what remains.
+    near = _log_complement(below.clamp(max=-_FAR_TAIL))
+    return total(first, first + _FAR_TERMS).where(is_far, near)

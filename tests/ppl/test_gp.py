@@ -7,6 +7,7 @@ import gpytorch
 import pytest
 import torch
 import torch.distributions as dist
+from botorch.acquisition import qLogExpectedImprovement
 from gpytorch.constraints import Interval
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
@@ -16,7 +17,7 @@ from scipy import stats
 
 import gpnuts.ppl as bm
 from gpnuts import GPNutsError
-from gpnuts.ppl.gp import SimpleGP, bm_sample_from_prior, make_prior_random_variables
+from gpnuts.ppl.gp import BoTorchGP, SimpleGP, bm_sample_from_prior, make_prior_random_variables
 from tests.ppl.programs import assert_mean, infer, variable, weighted_mean
 
 X = torch.linspace(0, 1, 11)
@@ -161,3 +162,32 @@ def test_misuse_is_refused():
         )
     with pytest.raises(GPNutsError, match="outside its parameter's constraint"):
         make_prior_random_variables(RBFKernel(lengthscale_prior=UniformPrior(-2.0, -1.0)))
+
+
+def test_a_botorch_gp_predicts_and_scores_candidates_for_each_draw():
+    kernel = RBFKernel(lengthscale_prior=GammaPrior(2.0, 4.0))
+    gp = BoTorchGP(X[:, None], Y[:, None], ConstantMean(), kernel, GaussianLikelihood()).double()
+    gp.eval().bm_load_samples({"kernel.lengthscale_prior": torch.tensor([0.1, 0.3])})
+    points = X[:3, None].double()
+    covariance = torch.exp(-((DISTANCE / 0.3) ** 2) / 2)
+    noisy = covariance + gp.likelihood.noise * torch.eye(len(X))
+    expected = covariance[:3] @ torch.linalg.solve(noisy, Y.double())
+    torch.testing.assert_close(gp.posterior(points).mean[1, :, 0], expected, atol=1e-6, rtol=0)
+    extra = gp.posterior(points, torch.ones(1, 1).double()).variance - gp.posterior(points).variance
+    torch.testing.assert_close(extra, torch.ones_like(extra))
+    assert qLogExpectedImprovement(gp, best_f=0.0)(points).shape == (2,)
+    with pytest.raises(GPNutsError, match="one output"):
+        BoTorchGP(X, Y.expand(2, -1).T, ConstantMean(), kernel, GaussianLikelihood())
+
+
+def test_a_gp_in_a_program_gives_each_row_given_the_others_and_new_data():
+    gp = SimpleGP(X, Y, ConstantMean(), RBFKernel(), GaussianLikelihood(GammaPrior(2.0, 4.0)))
+    (noise,) = (name_to_rv := make_prior_random_variables(gp)).values()
+    draws = {noise: torch.full((1, 2000, 1), 0.5)}
+    samples = bm.MonteCarloSamples(draws, observations={outcome(gp, name_to_rv): Y})
+    data = samples.to_inference_data(posterior_predictive=True, seed=0)
+    covariance = gp.kernel(X).to_dense().detach().double() + 0.5 * torch.eye(len(X))
+    whole, rest = (stats.multivariate_normal(cov=covariance[k:, k:]).logpdf(Y[k:]) for k in (0, 1))
+    assert data.log_likelihood["y()"][0, -1, 0] == pytest.approx(whole - rest, abs=1e-5)
+    new = data.posterior_predictive["y()"].values
+    assert_mean(new[..., :1] * new, covariance[0])

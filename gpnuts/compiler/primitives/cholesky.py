@@ -117,6 +117,11 @@ def _try_jitters(matrix: Tensor, jitters: Tensor) -> Tensor:
 
 LIBRARY.define("needed_jitter(Tensor matrix, Tensor jitters) -> Tensor")
 LIBRARY.impl("needed_jitter", _try_jitters, "CompositeExplicitAutograd")
+torch.library.register_vmap(
+    "gpnuts::needed_jitter",
+    lambda _, dims, matrix, jitters: (_try_jitters(matrix.movedim(dims[0], 0), jitters), 0),
+    lib=LIBRARY,
+)
 
 
 def _replay_jitter(_: None, matrix: Tensor, jitters: Tensor) -> Tensor:
