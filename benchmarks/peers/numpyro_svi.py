@@ -44,14 +44,21 @@ MODELS = {
 }
 
 
-def run(name, steps):
+def run(name, seconds):
     svi = SVI(*MODELS[name](), numpyro.optim.Adam(0.01), Trace_ELBO())
     start = time.perf_counter()
     result = svi.run(jax.random.PRNGKey(0), data.FIRST_STEPS, progress_bar=False)
     state = jax.block_until_ready(result.state)
     first, times = time.perf_counter() - start, []
-    scan = jax.jit(lambda state: jax.lax.scan(lambda x, _: svi.update(x), state, length=steps))
-    scan = scan.lower(state).compile()
+
+    def compiled(steps):
+        scan = jax.jit(lambda state: jax.lax.scan(lambda x, _: svi.update(x), state, length=steps))
+        return scan.lower(state).compile()
+
+    trial, start = compiled(200), time.perf_counter()
+    jax.block_until_ready(trial(state))
+    steps = max(400, int(200 * seconds / (time.perf_counter() - start)))
+    scan = compiled(steps)
     for _ in range(data.REPEATS):
         start = time.perf_counter()
         state, losses = jax.block_until_ready(scan(state))

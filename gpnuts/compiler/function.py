@@ -64,7 +64,7 @@ def compile_function(
                 return checked(Inductor(recording, eager.start, device))
             except InductorFailed as error:
                 on_fallback(f"{error} Using the native backend, on the CPU.")
-        return checked(Native(recording))
+        return checked(Native(recording.with_large_loops()))
     except TraceInvalid as error:
         if backend != "auto":
             raise

@@ -78,8 +78,7 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 
 def _log_sigmoid(x: Node) -> Node:
-    low = where(x < 0, x, 0)
-    return low - log1p(exp(2 * low - x))
+    return -pointwise(SOFTPLUS, -x)
 
 
 def _times_log(logarithm: Callable[[Any], Node], x: Operand, y: Operand) -> Node:

@@ -15,6 +15,9 @@ ONE = 0
 LONG_WIDTH = 16
 """The size of a long dimension is a multiple of this, which its loops take at a time."""
 
+MANY = 128
+"""A dimension of this size repays loops that are wider, and that take longer to compile."""
+
 SINGULAR = -2
 """The status where all guards hold, but a Gaussian's covariance has a pivot of at most 0."""
 
@@ -43,6 +46,7 @@ class Structure(NamedTuple):
         differentiated: The inputs that the first output is differentiated by.
         slots: The number of slots.
         long: The slots of the dimensions that loops should run along innermost.
+        large: The slots of the dimensions that loops should prefer, where the layouts allow.
     """
 
     operations: tuple[Operation, ...]
@@ -50,6 +54,7 @@ class Structure(NamedTuple):
     differentiated: tuple[int, ...]
     slots: int
     long: tuple[int, ...] = ()
+    large: tuple[int, ...] = ()
 
 
 @dataclass
@@ -80,6 +85,14 @@ class Recording:
         sizes = (slot for operation in self.structure.operations for slot in operation.shape)
         long = tuple(slot for slot in sizes if self.slots[slot] == size and size % LONG_WIDTH == 0)
         return replace(self, structure=self.structure._replace(long=long))
+
+    def with_large_loops(self) -> "Recording":
+        """Return a recording whose loops favour its large dimensions, such as a table's rows."""
+        if self.largest_gaussian:  # That is then most of the work, and one binary serves every n.
+            return self
+        sizes = (slot for operation in self.structure.operations for slot in operation.shape)
+        large = tuple(slot for slot in sizes if self.slots[slot] >= MANY)
+        return replace(self, structure=self.structure._replace(large=large))
 
     @property
     def largest_gaussian(self) -> int:

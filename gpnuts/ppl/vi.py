@@ -54,9 +54,11 @@ class VariationalInfer:
         queries_to_guides: For each latent variable, the random variable that stands in for it.
         observations: The value of each observed random variable.
         optimizer: Makes a `torch.optim` optimiser from the params. `None` is Adam.
-        learning_rate: That of the default optimiser, 0.01 unless given.
+        learning_rate: That of the default optimiser, 0.01 unless given, or 0.001 for a flow.
         seed: `None` takes one from torch's generator.
     """
+
+    _default_rate = 1e-2
 
     def __init__(
         self,
@@ -84,8 +86,8 @@ class VariationalInfer:
         self._objective = Objective()
         if optimizer is not None:
             self._training.optimizer = optimizer(list(self.params.values()))
-        if learning_rate is not None:
-            self.learning_rate = learning_rate
+        else:
+            self.learning_rate = self._default_rate if learning_rate is None else learning_rate
 
     def infer(
         self,
@@ -273,6 +275,8 @@ class AutoregressiveFlow(ADVI):
             Its layers map noise to the latent variables, which is their fast direction.
         queries: The other arguments are those of `ADVI`.
     """
+
+    _default_rate = 1e-3  # At higher rates, the gradient's rare large values shrink a flow.
 
     def __init__(
         self,

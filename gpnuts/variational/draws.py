@@ -19,6 +19,7 @@ RATIOS = (400, 4000)  # The fewest and the most. Larger models get fewer.
 RATIO_WORK = 10**7
 NUMBERS_AT_ONCE = 2**22
 MAX_PARETO_K, MIN_EFFECTIVE_SHARE = 0.7, 0.1
+NEARLY_EXACT = 0.9  # The shape of a tail says nothing of its weight, which is slight at this share.
 
 
 class Quality(NamedTuple):
@@ -38,8 +39,8 @@ class Quality(NamedTuple):
         """Return why the guide is not to be trusted, or nothing."""
         if self.invalid_share > 0.01:
             reason = f"the model's density is not finite at {self.invalid_share:.0%} of its draws"
-        elif self.pareto_k > MAX_PARETO_K:
-            reason = f"its Pareto k is {self.pareto_k:.2f}, above {MAX_PARETO_K}"
+        elif self.pareto_k > MAX_PARETO_K and self.effective_share < NEARLY_EXACT:
+            reason = f"its Pareto k is {self.pareto_k:.2f}, so its tails are too light"
         elif self.effective_share < MIN_EFFECTIVE_SHARE:
             reason = (
                 f"its Pareto k is {self.pareto_k:.2f}, and importance sampling keeps only "

@@ -39,6 +39,13 @@ def fill_noise(rng: Generator, noise: ndarray, needs: tuple, orders: ndarray) ->
 
 
 @helper
+def blend(target: ndarray, kept: float, source: ndarray, added: float) -> None:
+    """Write a weighted sum of `target` and the start of `source` to `target`."""
+    for i in range(len(target)):
+        target[i] = kept * target[i] + added * source[i]
+
+
+@helper
 def adam(values: ndarray, slopes: ndarray, moments: ndarray, settings: tuple, step: int) -> None:
     """Move `values` as `torch.optim.Adam` does."""
     rate, first_memory, second_memory, floor = settings
@@ -104,16 +111,14 @@ def run(
             total += share * losses[step]
             if not math.isfinite(total):
                 break
-            for i in range(size):
-                slopes[i] = share * gradient[i] + (slopes[i] if sample else 0.0)
+            blend(slopes, 1.0 if sample else 0.0, gradient, share)
             for i in range(size, size + RUNNING):
                 point[i] = gradient[i]
         if math.isfinite(total):
             losses[step], clock[FAILURES] = total, 0
             weight = FORGETTING / (clock[STEPS] + FORGETTING)
             clock[STEPS] += 1
-            for i in range(len(average)):
-                average[i] += weight * (point[i] - average[i])
+            blend(average, 1.0 - weight, point, weight)
             if not math.isnan(settings[0]):
                 clock[UPDATES] += 1
                 adam(point, slopes, moments, settings, clock[UPDATES])

@@ -44,7 +44,7 @@ class Training:
         if not self.params:
             raise GPNutsError("No guide uses a param, so there is nothing to fit. See ppl.param.")
         self.optimizer: torch.optim.Optimizer | None = None
-        self.learning_rate = 1e-2
+        self.learning_rate = math.nan
         self._adam = Adam(sum(x.numel() for x in self.params.values()))
         self._backend, self._changes, self._warned = "auto", 0, False
         self._snapshot: Snapshot | None = None

@@ -171,7 +171,8 @@ def test_native_and_replay_equal_torch(name):
 
 
 def test_the_cases_reach_every_scalar_function():
-    start, reached = torch.linspace(-1, 1, 15), {"digamma"}  # Only in the gradient of lgamma.
+    # The first is only in the gradient of lgamma, and the second only in a guide's draws.
+    start, reached = torch.linspace(-1, 1, 15), {"digamma", "gamma_quantile"}
     for case in CASES.values():
         recording = record(
             lambda x, case=case: [case(x.view(3, 5))], [start], stops_gradients=False

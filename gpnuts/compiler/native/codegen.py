@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,9 +109,10 @@ def build(structure: Structure, primitives: Mapping[str, Lowering], gradients: G
                 with f.when(is_sound.get()):
                     run(backward_steps)
                 for target, source, size in end_to_end(gradient, adjoints):
-                    with f.loop(0, size) as k:
-                        (target + k).store(slope := (source + k).load())
-                        is_sound.set(is_sound.get() & is_finite(slope))
+                    f.call("llvm.memcpy.p0.p0.i64", [target, source, size * 8, plain])
+                    with f.loop(0, size, 8) as k:  # Buffers are whole cache lines.
+                        slopes = (f.lanes(8) < size - k).select((source + k).load(8), 0.0)
+                        is_sound.set(is_sound.get() & is_finite(slopes).fold(operator.and_))
         return is_sound.get().select(f.constant(0, "i32"), 1)
 
     for name in ENTRY_POINTS:

@@ -17,6 +17,7 @@ from gpnuts.compiler.native.llvm import (
 )
 from gpnuts.compiler.native.memory import Table
 from gpnuts.compiler.native.program import (
+    NEUTRAL,
     Buffer,
     Call,
     Expr,
@@ -61,7 +62,6 @@ _INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "to_int": lambda x: x.cast("fptosi", "i32").cast("sext", INTEGER),
     "to_float": lambda x: x.cast("trunc", "i32").cast("sitofp", DOUBLE),
 }
-_NEUTRAL = {"add": 0.0, "mul": 1.0, "maximum": float("-inf"), "amax": float("-inf")}
 
 
 def write_step(function: Function, pointer: Value, table: Table, step: Step) -> None:
@@ -88,7 +88,7 @@ class _Writer:
 
     def loop(self, step: Loop) -> None:
         # Twice the usual width hides the latency of exp and sqrt where most time is spent.
-        self.is_hot = step.triangle is not None or step.is_long
+        self.is_hot = step.triangle is not None or step.is_long or step.inner in step.large
         if step.inner is not None:
             self.inner, self.width = (
                 step.inner,
@@ -125,7 +125,7 @@ class _Writer:
             if inner in access.variables:
                 self.rows[access] = self._row(access)
         partial = {
-            store: Variable(f.constant(_NEUTRAL[store.combine]).spread(width))
+            store: Variable(f.constant(NEUTRAL[store.combine]).spread(width))
             for store in step.stores
             if store.combine and inner not in store.target.variables
         }

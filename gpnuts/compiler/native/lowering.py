@@ -1,11 +1,11 @@
 """From a recorded structure to a program: what is stored, and what is fused into a loop."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
 from gpnuts.compiler.native.program import (
+    NEUTRAL,
     Buffer,
     Element,
     Expr,
@@ -18,17 +18,17 @@ from gpnuts.compiler.native.program import (
     number,
     slot,
 )
+from gpnuts.compiler.scalars import SPECIAL
 from gpnuts.compiler.structure import ONE, Operation, Structure
 
 _MAX_FUSED_DEPTH = 48  # Bounds Python's recursion, whatever the length of the graph.
-_NEUTRAL = {"mul": 1.0, "maximum": -math.inf, "amax": -math.inf}
 
 
 def lower(structure: Structure, primitives: Mapping[str, Lowering]) -> Program:
     """Return the forward pass of `structure`."""
     operations, program, lowerings = (
         structure.operations,
-        Program(long=set(structure.long)),
+        Program(long=set(structure.long), large=set(structure.large)),
         {**_STORED, **primitives},
     )
     stored = _stored_pointwise(structure)
@@ -60,7 +60,10 @@ def lower(structure: Structure, primitives: Mapping[str, Lowering]) -> Program:
 
 
 def _stored_pointwise(structure: Structure) -> set[int]:
-    """Return the operations that fusing would compute more than once for each element."""
+    """Return the operations that fusing would compute more than once for each element.
+
+    The backward pass computes again all that is fused, so special functions are stored too.
+    """
     users: defaultdict[int, set[Hashable]] = defaultdict(set)
     depth: defaultdict[int, int] = defaultdict(int)
     repeated, stored = set(), set()
@@ -68,7 +71,8 @@ def _stored_pointwise(structure: Structure) -> set[int]:
         users[place].add(("output", k))
     for place, operation in reversed(list(enumerate(structure.operations))):
         is_shared = len(users[place]) > 1 or place in repeated or depth[place] > _MAX_FUSED_DEPTH
-        if operation.op in ("pointwise", "take", "gather") and is_shared:
+        is_dear = operation.op == "pointwise" and operation.static in SPECIAL
+        if operation.op in ("pointwise", "take", "gather") and (is_shared or is_dear):
             stored.add(place)
             users[place], depth[place] = {place}, 0
         for k, source in enumerate(operation.inputs):
@@ -136,8 +140,8 @@ def _scatter(program: Program, op: Operation, inputs: list[Element], shapes: lis
 def _reduce(program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]) -> Buffer:
     combine, _ = op.static
     result = Buffer(op.shape, zeroed=combine == "add")
-    if combine in _NEUTRAL:
-        program.store(lambda _: number(_NEUTRAL[combine]), result)
+    if not result.zeroed:
+        program.store(lambda _: number(NEUTRAL[combine]), result)
     program.loop(shapes[0], result[indices(op.shape)], inputs[0](indices(shapes[0])), combine)
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,9 @@ from gpnuts.compiler.structure import ONE, Operation
 
 Slots = tuple[int, ...]
 """A shape, as the slots that hold its sizes."""
+
+NEUTRAL = {"add": 0.0, "mul": 1.0, "maximum": -math.inf, "amax": -math.inf}
+"""What each kind of reduction starts from."""
 
 
 @dataclass(eq=False)
@@ -156,6 +160,7 @@ class Loop:
         triangle: Dimensions (i, j) of which only j ≥ i is visited.
         inner: The dimension that is innermost and vectorised.
         is_long: Whether that dimension is known to be long.
+        large: Its dimensions that are known to be large.
         has_gradient: False where a primitive's closed form stands in for it.
     """
 
@@ -164,6 +169,7 @@ class Loop:
     triangle: tuple[int, int] | None = None
     inner: int | None = None
     is_long: bool = False
+    large: tuple[int, ...] = ()
     has_gradient: bool = True
 
     def accesses(self) -> list[Expr]:
@@ -203,6 +209,7 @@ class Program:
         outputs: As in the structure.
         constants: The buffer of each constant, by its place in the structure.
         long: The slots of the dimensions that loops should run along innermost.
+        large: The slots of the dimensions that they should prefer.
     """
 
     inputs: list[Buffer] = field(default_factory=list)
@@ -211,6 +218,7 @@ class Program:
     ends: list[int] = field(default_factory=list)
     constants: dict[int, Buffer] = field(default_factory=dict)
     long: set[int] = field(default_factory=set)
+    large: set[int] = field(default_factory=set)
 
     def loop(self, shape: Slots, target: Expr, value: Expr, combine: str | None = None) -> Loop:
         """Append a loop with one store."""

@@ -11,6 +11,7 @@ def plan_traversal(program: Program) -> None:
     _spread_triangles(program)
     loops = [step for step in reversed(program.steps) if isinstance(step, Loop)]
     for loop in loops:
+        loop.large = tuple(dim for dim, size in enumerate(loop.shape) if size in program.large)
         long = [dim for dim, size in enumerate(loop.shape) if size in program.long]
         if long and not loop.triangle:
             loop.inner, loop.is_long = long[0], True
@@ -25,14 +26,16 @@ def plan_traversal(program: Program) -> None:
 
 
 def innermost(loop: Loop) -> int | None:
-    """Return the dimension along which the fewest accesses are strided, the last if several."""
+    """Return the dimension with the fewest strided accesses: a large one, or else the last."""
     if loop.triangle:
         return loop.triangle[1]
     laid_out = [access for access in loop.accesses() if access.data.order]
     dims = [dim for dim, size in enumerate(loop.shape) if size != ONE]
-    return min(
-        reversed(dims), key=lambda dim: sum(is_strided(x, dim) for x in laid_out), default=None
-    )
+
+    def cost(dim: int) -> tuple[int, bool]:
+        return sum(is_strided(x, dim) for x in laid_out), dim not in loop.large
+
+    return min(reversed(dims), key=cost, default=None)
 
 
 def is_strided(access: Expr, dim: int) -> bool:
