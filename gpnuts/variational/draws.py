@@ -18,7 +18,7 @@ from gpnuts.variational.staging import Chance
 RATIOS = (400, 4000)  # The fewest and the most. Larger models get fewer.
 RATIO_WORK = 10**7
 NUMBERS_AT_ONCE = 2**22
-MAX_PARETO_K, MIN_EFFECTIVE_SHARE = 0.7, 0.1
+MAX_PARETO_K, MIN_EFFECTIVE_SHARE = 0.7, 0.3  # Both mark a Gaussian of about half the width.
 NEARLY_EXACT = 0.9  # The shape of a tail says nothing of its weight, which is slight at this share.
 
 
