@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from gpnuts.adapters.adapter import adapt, problems_of
-from gpnuts.adapters.checks import exact_gps
+from gpnuts.adapters.checks import gps_to_fit
 from gpnuts.adapters.posterior import starting_world
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.ensemble import changing, evenly_spaced, install, sources_of, update_list_class
@@ -19,11 +19,13 @@ from gpnuts.sampling import Options, sample
 from gpnuts.world import FlatPotential, World
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Data = tuple[Any, Any]
 
 
 def fit_fully_bayesian(
     model: Model,
     *,
+    data: Data | None = None,
     num_samples: int | None = None,
     warmup_steps: int | None = None,
     num_members: int | None = None,
@@ -38,13 +40,16 @@ def fit_fully_bayesian(
     disable_progbar: bool = False,
     jit_compile: bool = False,
 ) -> Model:
-    """Sample an exact GP's hyperparameters with NUTS, and make it an ensemble of the draws.
+    """Sample a GP's hyperparameters with NUTS, and make it an ensemble of the draws.
 
     The model changes in place and gains a `hyperposterior`. A fit that fails or is interrupted
     leaves it as it was.
 
     Args:
-        model: A `gpytorch.models.ExactGP` with a Gaussian likelihood, or a list model of them.
+        model: A `gpytorch.models.ExactGP` with a Gaussian likelihood; an `ApproximateGP`, a
+            `SingleTaskVariationalGP` or a `PairwiseGP` with any likelihood; or a list of them.
+        data: `(X, Y)` for a variational GP that holds none, or to replace its own: `n x d` inputs
+            and `n` or `n x 1` observations. Its likelihood is `model.likelihood`.
         num_samples: Draws after warm-up, in total over the chains. `None`: 256, or 128 from 256
             rows up, and up to 4,096 until bulk ESS is at least 64 and R-hat at most 1.1.
         warmup_steps: For each chain. `None`: chosen by gpnuts, much shorter after a warm start.
@@ -80,8 +85,8 @@ def fit_fully_bayesian(
     num_members = count_members(num_members, thinning, num_samples)
 
     with torch.inference_mode(False):
-        gps = exact_gps(model)
-        adapters = adapt(sources_of(gps))
+        gps = gps_to_fit(model, data)
+        adapters = adapt(sources_of(gps, data))
         problems = problems_of(adapters, warm_start)
         if all(problem.has_ample_data for problem in chain(*problems)):
             # Each draw is dear, and about as good as an independent one.
@@ -91,22 +96,26 @@ def fit_fully_bayesian(
         with changing(model):
             for adapter, own in zip(adapters, problems, strict=True):
                 for place, outcome in adapter.outcomes(list(islice(remaining, len(own)))).items():
-                    install(gps[place], members, *outcome)
+                    install(gps[place], members, *outcome, data)
             update_list_class(model)
     return model
 
 
-def to_world(model: torch.nn.Module) -> World:
+def to_world(model: torch.nn.Module, *, data: Data | None = None) -> World:
     """Return the World that a fit of this model samples, at its starting point.
 
     Its latent variables are `hyperparameter(name)`, with the names and the natural scale of
-    `hyperposterior.draws`. It works on a private copy of the model.
+    `hyperposterior.draws`, and for a latent GP its whitened function, `scores(0)`. It works on a
+    private copy of the model, and leaves inducing points where they are.
     """
     with torch.inference_mode(False):
-        return starting_world([x.posterior for x in adapt(sources_of(exact_gps(model)))])
+        adapters = adapt(sources_of(gps_to_fit(model, data), data))
+        return starting_world([adapter.posterior for adapter in adapters])
 
 
-def compile_potential(model: torch.nn.Module, backend: str = "auto") -> Potential:
+def compile_potential(
+    model: torch.nn.Module, backend: str = "auto", *, data: Data | None = None
+) -> Potential:
     """Return the model's negative log density on flat, unconstrained float64 coordinates.
 
     The coordinates are those of `FlatPotential(to_world(model))`: parameters in the order of their
@@ -114,7 +123,7 @@ def compile_potential(model: torch.nn.Module, backend: str = "auto") -> Potentia
     """
     options = Options(backend=backend)
     with torch.inference_mode(False):
-        adapters = adapt(sources_of(exact_gps(model)))
+        adapters = adapt(sources_of(gps_to_fit(model, data), data))
         world = starting_world([adapter.posterior for adapter in adapters])
         flat, device = FlatPotential(world), adapters[0].device
         start = flat.flatten(world).numpy()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from botorch.models import PairwiseGP
 from botorch.sampling.get_sampler import get_sampler
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
@@ -16,6 +17,7 @@ from gpnuts.ensemble.normals import normal
 from gpnuts.ensemble.observed import training_outcomes
 from gpnuts.errors import GPNutsError
 from gpnuts.predict.mixture import normal_mixture
+from gpnuts.predict.outcomes import OutcomePosterior
 from gpnuts.report.panels import (
     POSTERIOR_COLOR,
     draws_of,
@@ -123,10 +125,13 @@ def plot_predictive(
     axes = _axes(ax, 6.5, 3.2)
     band = np.quantile(values, [0.05, 0.95], axis=(0, 2))
     axes.fill_between(grid, *band, color=POSTERIOR_COLOR, alpha=0.2, linewidth=0, label="90%")
-    members = axes.plot(grid, values.mean(0), color=POSTERIOR_COLOR, linewidth=0.5, alpha=0.6)
+    means = values.mean(0)
+    if isinstance(posterior, OutcomePosterior) and posterior.has_moments:  # Its draws are noisy.
+        means = posterior.mean[..., 0, output].numpy(force=True)
+    members = axes.plot(grid, means, color=POSTERIOR_COLOR, linewidth=0.5, alpha=0.6)
     members[0].set_label("members")
-    axes.plot(grid, values.mean((0, 2)), color="black", linewidth=1.2, label="mean")
-    if points.shape[-1] == 1:
+    axes.plot(grid, means.mean(1), color="black", linewidth=1.2, label="mean")
+    if points.shape[-1] == 1 and not isinstance(model, PairwiseGP):  # It has seen no values.
         data = _training_inputs(model).cpu(), training_outcomes(model)[:, output].cpu()
         axes.plot(*data, ".", color="C3", ms=5, label="data")
     axes.set(xlabel=f"x[{dim}]", ylabel="y", xlim=(grid[0], grid[-1]))

@@ -12,15 +12,19 @@ from torch import Tensor, nn
 from gpnuts.adapters import batches, results, resuming
 from gpnuts.adapters.botorch_bayesian import equivalent_model
 from gpnuts.adapters.checks import check_model
+from gpnuts.adapters.likelihoods.joint import Joint
 from gpnuts.adapters.likelihoods.marginal import Marginal
 from gpnuts.adapters.likelihoods.outliers import find_outliers
+from gpnuts.adapters.likelihoods.term import DataTerm
 from gpnuts.adapters.posterior import Posterior
+from gpnuts.adapters.preparation import prepare
 from gpnuts.adapters.priors.terms import unregistered_priors
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.hyperposterior import Hyperposterior
 from gpnuts.modules.copying import host_copy
 from gpnuts.modules.handover import Adjustments, Source, adjust
 from gpnuts.modules.inspection import children_of, is_botorch_bayesian
+from gpnuts.modules.latent.kinds import is_latent
 from gpnuts.sampling import Problem, Result, diagnostics
 
 
@@ -29,7 +33,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         hyperposterior: It has no members yet.
-        buffers: By path, those that the GP has learned from its data or drawn.
+        buffers: By path, the tensors that the GP has learned from its data, or drawn.
         adjustments: What must change in the GP for as long as it is fitted.
     """
 
@@ -39,7 +43,7 @@ class Outcome(NamedTuple):
 
 
 class Adapter:
-    """Reads an exact GP, or several that share a parameter.
+    """Reads a GP, or several that share a parameter.
 
     Args:
         sources: The GPs by their places in the fit. Their models are taken over.
@@ -60,15 +64,16 @@ class Adapter:
         self._adjustments = [find_outliers(gp) for gp in gps]
         for gp, adjustments in zip(gps, self._adjustments, strict=True):
             adjust(gp, adjustments)
-        marginals = [
-            Marginal(gp, x.given_noise) for gp, x in zip(gps, sources.values(), strict=True)
+        terms: list[DataTerm] = [
+            Joint(gp) if is_latent(gp) else Marginal(gp, source.given_noise)
+            for gp, source in zip(gps, sources.values(), strict=True)
         ]
-        if len({marginal.batch_shape for marginal in marginals}) > 1:
+        if len({term.batch_shape for term in terms}) > 1:
             raise GPNutsError(
                 "Models of a list that share a parameter must have the same number of outputs and "
                 "the same batch shape. Give each model its own modules."
             )
-        self._batch_shape = marginals[0].batch_shape
+        self._batch_shape = terms[0].batch_shape
         model, aliases, self._template = gps[0], first.aliases, None
         if len(gps) > 1:
             model = nn.ModuleList(gps)
@@ -79,7 +84,8 @@ class Adapter:
             }
         elif self._batch_shape.numel() > 1:
             self._template = host_copy(model)[0]
-        self.posterior = Posterior(model, marginals, aliases)
+        self.posterior = Posterior(model, terms, aliases)
+        self._placed: dict[str, Tensor] = {}
         self._parts = [self.posterior]
         self._warn()
 
@@ -94,10 +100,15 @@ class Adapter:
         if warm_start is None and own is not None and not resuming.difference(self.posterior, own):
             warm_start = own
         if self._template is not None:
+            self._placed = prepare(self.posterior, None)
+            for path, points in self._placed.items():
+                self._template.get_parameter(path).data = points
             self._parts = batches.split(self.posterior, self._template, self._first.aliases)
         states: list[resuming.State | None] = [None] * len(self._parts)
         if warm_start is not None:
             states = resuming.resume(self.posterior, self._parts, warm_start)
+        if self._template is None:
+            self._placed = prepare(self.posterior, states[0]["position"][0] if states[0] else None)
         entries = [f"batch entry {list(index)}: " for index in np.ndindex(self._batch_shape)]
         labels = entries if len(self._parts) > 1 else [""]
         return [
@@ -111,10 +122,8 @@ class Adapter:
         quantities = results.gather(whole, sampled, self._batch_shape)
         draws, raw_draws = results.shown(quantities), results.raw_draws(whole, quantities)
         priors = results.priors(whole)
-        for place, marginal, own in zip(
-            self.sources, whole.marginals, self._adjustments, strict=True
-        ):
-            gp = marginal.model
+        for place, term, own in zip(self.sources, whole.terms, self._adjustments, strict=True):
+            gp = term.model
             hyperposterior = Hyperposterior(
                 draws=self._as_model(results.renamed(draws, whole, gp)),
                 raw_draws=results.renamed(raw_draws, whole, gp),
@@ -129,9 +138,8 @@ class Adapter:
                 for path, module in gp.named_modules()
                 if module in whole.unbounded
             }
-            found[place] = Outcome(
-                hyperposterior, self._as_model(marginal.buffers), {**own, **floors}
-            )
+            learned = term.buffers | results.renamed(self._placed, whole, gp)
+            found[place] = Outcome(hyperposterior, self._as_model(learned), {**own, **floors})
         return found
 
     def _as_model(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -139,7 +147,8 @@ class Adapter:
 
     def _warn(self) -> None:
         held = self.posterior.held
-        if weights := [p for p in held if p.is_trainable and p.shape.numel()]:
+        unplaced = (p for p in held if p not in self.posterior.movable)
+        if weights := [p for p in unplaced if p.is_trainable and p.shape.numel()]:
             warn(
                 "Held at their current values, because they have no prior: "
                 f"{', '.join(p.name for p in weights)}. Set requires_grad=False to silence this. "

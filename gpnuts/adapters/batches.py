@@ -25,7 +25,8 @@ def split(whole: Posterior, model: ExactGP, aliases: Mapping[Tensor, str]) -> li
         model: A copy of the same model from before `whole` took it over, which is left as it is.
         aliases: As for `Posterior`.
     """
-    (marginal,) = whole.marginals
+    (marginal,) = whole.terms
+    assert isinstance(marginal, Marginal)
     batch_shape = marginal.batch_shape
     rank = len(batch_shape)
     declared = [getattr(p.owner, "batch_shape", p.shape) for p in whole.nodes]

@@ -156,10 +156,15 @@ def is_of_gp(layer: nn.Module) -> bool:
     return isinstance(layer, gpytorch.Module | InputTransform)
 
 
+def is_inducing(parameter: Hyperparameter, model: nn.Module) -> bool:
+    """Whether it is the inducing points of a kernel or of a variational strategy."""
+    return parameter.attribute == "inducing_points" and is_of_gp(layer_of(parameter, model))
+
+
 def is_weight(parameter: Hyperparameter, model: nn.Module) -> bool:
     """Whether it is a weight of one of torch's layers or of a network, or the inducing points."""
     if is_of_gp(layer := layer_of(parameter, model)):
-        return parameter.attribute == "inducing_points"
+        return is_inducing(parameter, model)
     bases = (base for base in type(layer).__mro__ if base not in _CONTAINERS)
     size = sum(x.numel() for x in layer.parameters(recurse=False))
     return any(base.__module__.startswith("torch.") for base in bases) or size > _NETWORK_SIZE

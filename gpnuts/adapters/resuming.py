@@ -13,6 +13,8 @@ from gpnuts.hyperposterior import Hyperposterior
 
 State = dict[str, np.ndarray]
 
+_BY_COORDINATE = ("position", "visited", "travel")
+
 
 def remember(whole: Posterior, parts: list[Posterior], states: list[State]) -> dict[str, Any]:
     """Return `Hyperposterior.warm`: each part's sampler state, and the coordinates it is in."""
@@ -27,6 +29,7 @@ def remember(whole: Posterior, parts: list[Posterior], states: list[State]) -> d
         {name: torch.stack(site.bounds).numpy() for name, site in _limited(part).items()}
         for part in parts
     ]
+    states = list(map(_without_scores, parts, states))
     return {"structure": _structure(whole), "states": states, "frames": frames, "bounds": bounds}
 
 
@@ -58,7 +61,25 @@ def resume(whole: Posterior, parts: list[Posterior], earlier: Hyperposterior) ->
                 scale.where(near, mapping.scale),
             )
     bounds = earlier.warm.get("bounds", [{}] * len(parts))  # A saved fit may have none.
-    return list(map(_within_new_bounds, parts, earlier.warm["states"], bounds))
+    return list(
+        map(_with_scores, parts, map(_within_new_bounds, parts, earlier.warm["states"], bounds))
+    )
+
+
+def _without_scores(part: Posterior, state: State) -> State:
+    """A latent function's scores mean nothing for other data, and their number changes."""
+    return state | {key: state[key][..., : part.dim].copy() for key in _BY_COORDINATE}
+
+
+def _with_scores(part: Posterior, state: State) -> State:
+    """Add scores that are standard normal, as good factors leave them."""
+    if not (count := part.potential.dim - part.dim):
+        return state
+    chains, points = state["visited"].shape[:2]
+    normal = np.random.default_rng(0).standard_normal((chains, points, 1, count))
+    scores = normal[:, 0, 0], normal.repeat(2, axis=2), np.full(count, 2.0)
+    pairs = zip(_BY_COORDINATE, scores, strict=True)
+    return state | {key: np.concatenate([state[key], new], -1) for key, new in pairs}
 
 
 def _limited(part: Posterior) -> dict[str, Site]:

@@ -6,7 +6,7 @@ from gpytorch import kernels
 from gpytorch.means import LinearMean
 from torch import Tensor
 
-from gpnuts.adapters.likelihoods.marginal import Marginal
+from gpnuts.adapters.likelihoods.term import DataTerm
 from gpnuts.adapters.parameters import Hyperparameter
 from gpnuts.adapters.priors.conditionals import Site
 from gpnuts.adapters.priors.defaults import is_cyclic, median
@@ -22,16 +22,14 @@ _MANY_INPUTS, _AMPLE_ROWS = 12, 10
 _RANDOM = (LinearMean, kernels.IndexKernel)
 
 
-def candidates(
-    sites: list[Site], marginals: dict[Hyperparameter, Marginal]
-) -> dict[str, Candidate]:
+def candidates(sites: list[Site], terms: dict[Hyperparameter, DataTerm]) -> dict[str, Candidate]:
     """Natural values for all sampled parameters, by name and best guess first.
 
     They may be out of bounds.
 
     Args:
         sites: The sampled parameters.
-        marginals: For each, that of the model which it belongs to.
+        terms: For each, the data's density in the model it belongs to.
     """
     typical = {site.parameter: median(site.default) for site in sites}
     own = {
@@ -48,7 +46,7 @@ def candidates(
     rough = _rescaled(typical, lengthscale=0.15)
     noisy = _noisy(rough)
     cyclic = [parameter for parameter in typical if is_cyclic(parameter)]
-    tuned = [_tuned(cyclic, marginals, rank) for rank in range(_NUM_PEAKS + 1 if cyclic else 0)]
+    tuned = [_tuned(cyclic, terms, rank) for rank in range(_NUM_PEAKS + 1 if cyclic else 0)]
     # A trend far from the origin needs large amplitudes, which no climb from small ones reaches.
     loud = _rescaled(guess, outputscale=1e4, variance=1e4)
     seasonal = {
@@ -72,17 +70,17 @@ def _noisy(candidate: Candidate) -> Candidate:
 
 
 def _tuned(
-    cyclic: list[Hyperparameter], marginals: dict[Hyperparameter, Marginal], rank: int
+    cyclic: list[Hyperparameter], terms: dict[Hyperparameter, DataTerm], rank: int
 ) -> Candidate:
     """Hand out the periodogram's peaks to the cyclic components, from peak number `rank` on."""
     values = {}
     for parameter in cyclic:
-        marginal = marginals[parameter]
-        inputs, targets = marginal.inputs.get(parameter.owner), marginal.observations
+        term = terms[parameter]
+        inputs, targets = term.inputs.get(parameter.owner), term.observations
         if inputs is None or inputs.shape[-2] != targets.shape[-1] or targets.shape[-1] < 4:
             continue
         # A batch that is sampled as one problem starts from its first entry's peaks.
-        seen = marginal.is_observed.reshape(-1, targets.shape[-1])[0]
+        seen = term.is_observed.reshape(-1, targets.shape[-1])[0]
         if seen.sum() < 4:
             continue
         columns = inputs.reshape(-1, *inputs.shape[-2:])[0, seen].T.numpy()
@@ -120,13 +118,14 @@ def _peak_frequencies(column: np.ndarray, series: np.ndarray) -> np.ndarray:
     return np.append(cycles, cycles[0] / 2) / span
 
 
-def scatter(positions: np.ndarray, cyclic: list[slice]) -> np.ndarray:
-    """Append copies of `positions`, `[k, dim]`, with noise in all but the `cyclic` coordinates.
+def scatter(positions: np.ndarray, cyclic: list[slice], dim: int) -> np.ndarray:
+    """Append copies of `positions`, `[k, ...]`, with noise in the first `dim` but `cyclic`.
 
     A period must be right to a fraction of a cycle over the whole range, or its peak is missed.
     """
     copies = np.tile(positions, (12 if cyclic else 2, 1))
     noise = np.random.default_rng(0).normal(size=copies.shape)
+    noise[:, dim:] = 0
     for span in cyclic:
         noise[: 2 * len(noise) // 3, span] = 0
     return np.concatenate([positions, copies + noise])

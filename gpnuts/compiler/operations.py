@@ -16,6 +16,7 @@ from gpnuts.compiler.primitives import matrices, sequences
 from gpnuts.compiler.primitives.cholesky import cholesky, needed_jitter
 from gpnuts.compiler.primitives.distance import expanded_square, squared_distance
 from gpnuts.compiler.primitives.gaussian import gaussian
+from gpnuts.compiler.primitives.gram import gram
 from gpnuts.compiler.scalars import SCALAR_FUNCTIONS, SOFTPLUS
 
 SHAPE_ONLY = {
@@ -352,6 +353,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_linalg_slogdet": lambda x: (*matrices.inverse_and_determinant(x)[1:], None, None),
     "_linalg_det": _determinant,
     "gaussian": lambda covariance, residual: (gaussian(covariance, residual), None),
+    "gram": gram,
     "needed_jitter": needed_jitter,
     "squared_distance": squared_distance,
 }

@@ -12,11 +12,12 @@ from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.kernels import AdditiveKernel, Kernel, ProductKernel, ScaleKernel
 from linear_operator import to_linear_operator
+from linear_operator.operators import SumLinearOperator
 from torch import Tensor, nn
 
 from gpnuts.ensemble.model import Ensemble
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.dense import ROOTS, dense, is_interleaved
+from gpnuts.modules.dense import ROOTS, dense, is_interleaved, terms_of
 from gpnuts.modules.inspection import owner_of
 from gpnuts.predict.mapping import Members, Recordings
 from gpnuts.predict.mixture import normal_mixture
@@ -129,8 +130,9 @@ def _zeros(forward: Callable, *inputs: Any, **options: Any) -> Any:
     result = forward(*inputs, **options)
     if isinstance(result, Tensor):
         return torch.zeros_like(result)
-    if type(result) in ROOTS:  # A low-rank model keeps its number of features.
-        return type(result)(torch.zeros_like(dense(result.root)))
+    # A low-rank model keeps its number of features.
+    if roots := [x for x in terms_of(result) if type(x) in ROOTS]:
+        return SumLinearOperator(*(type(x)(torch.zeros_like(dense(x.root))) for x in roots))
     return to_linear_operator(torch.zeros_like(dense(result)))
 
 

@@ -30,7 +30,7 @@ from botorch.acquisition.multi_objective import max_value_entropy_search as pare
 from botorch.acquisition.multioutput_acquisition import MultiOutputPosteriorMean
 from botorch.acquisition.objective import LearnedObjective, MCAcquisitionObjective
 from botorch.generation import sampling
-from botorch.models import deterministic
+from botorch.models import PairwiseGP, deterministic
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import ModelList
 from botorch.models.transforms.outcome import OutcomeTransform
@@ -47,6 +47,8 @@ from gpnuts.ensemble.objectives import aligned
 from gpnuts.ensemble.paths import MemberPaths
 from gpnuts.ensemble.stand_ins import Pooled, Untransformed
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.inspection import children_of
+from gpnuts.modules.latent.kinds import is_latent
 
 # Takes the class's instance and the model, and returns what to attach in the model's place.
 Rule = Callable[[Any, Any], Module | None]
@@ -90,6 +92,11 @@ def _check_normal(holder: Any, model: Any) -> None:
         )
 
 
+def _check_preferences(holder: Any, model: Any) -> None:
+    if not isinstance(model, PairwiseGP):  # It reads that class's `datapoints`.
+        _refuse(type(holder).__name__, "qExpectedUtilityOfBestOption")
+
+
 def _check_caller(holder: Any, model: Any) -> None:
     if _arguments_of(utils.sample_optimal_points):
         _refuse("sample_optimal_points", "gpnuts.acquisition.sample_optimal_points")
@@ -123,7 +130,7 @@ RULES: dict[str, dict[type, Rule]] = {
     "model": {
         **{cls: _use(f"gpnuts.acquisition.{cls.__name__}") for cls in REPLACED},
         **dict.fromkeys(ONE_MEMBER_AT_A_TIME, _use(FOR_EACH_MEMBER)),
-        preference.AnalyticExpectedUtilityOfBestOption: _use("qExpectedUtilityOfBestOption"),
+        preference.AnalyticExpectedUtilityOfBestOption: _check_preferences,
         bayesian_active_learning.qBayesianActiveLearningByDisagreement: _check_normal,
         sampling.MaxPosteriorSampling: _pool,
         MultiOutputPosteriorMean: _pool,
@@ -163,6 +170,11 @@ def _on_model(holder: Module, name: str, model: Any) -> Module | None:
             raise GPNutsError(
                 f"{type(holder).__name__} needs fantasies, which BoTorch's own fully Bayesian "
                 "classes do not have. Use gpnuts.SaasGP, SingleTaskGP or MultiTaskGP."
+            )
+        if isinstance(holder, FANTASIZING) and any(map(is_latent, children_of(model))):
+            raise GPNutsError(
+                f"{type(holder).__name__} needs fantasies, which the ensemble of a latent GP does "
+                "not have. Use qLogNoisyExpectedImprovement or qExpectedUtilityOfBestOption."
             )
         if isinstance(objective := getattr(holder, "objective", None), MCAcquisitionObjective):
             holder.objective = aligned(objective)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpnuts.ensemble import membership
 from gpnuts.ensemble.derived import with_derived
 from gpnuts.ensemble.fitted import Fitted
+from gpnuts.ensemble.latent_model import LatentEnsemble
 from gpnuts.ensemble.lists import update_list_class
 from gpnuts.ensemble.loaded import Loaded
 from gpnuts.ensemble.model import Ensemble
@@ -26,25 +27,35 @@ from gpnuts.ensemble.stacking import original_of
 from gpnuts.ensemble.state import load_shared
 from gpnuts.errors import warn
 from gpnuts.hyperposterior import Hyperposterior
-from gpnuts.modules.copying import ModuleT, host_copy
+from gpnuts.modules.copying import ModuleT, host_copy, in_double
 from gpnuts.modules.handover import Adjustments, Source
 from gpnuts.modules.inspection import children_of, is_botorch_bayesian
+from gpnuts.modules.latent.kinds import is_latent
+from gpnuts.modules.latent.rows import Rows, hold_rows
 
 
-def sources_of(gps: Sequence[Any]) -> list[Source]:
-    """Return what a fit needs of these GPs, fitted or not, which stay as they are."""
+def sources_of(gps: Sequence[Any], data: Any = None) -> list[Source]:
+    """Return what a fit needs of these GPs, fitted or not, which stay as they are.
+
+    Args:
+        gps: Exact or latent.
+        data: `(X, Y)` for the one variational GP among them.
+    """
     sources = []
     # Copied together, so that they still share what they shared.
-    copies = host_copy(nn.ModuleList(gps))[0] if len(gps) > 1 else host_copy(gps[0])[:1]
+    copies: Any = host_copy(nn.ModuleList(gps))[0] if len(gps) > 1 else host_copy(gps[0])[:1]
     for gp, copy in zip(gps, copies, strict=True):
         given_noise = membership.one_given_noise(copy)
-        _kind(copy)._reset(copy)
-        tensors = (*gp.train_inputs, gp.train_targets, torch.empty(0))
+        if is_latent(gp):
+            membership.reset_with_data(copy, data)
+            hold_rows(copy, Rows(*map(in_double, (*copy.train_inputs, copy.train_targets))))
+            tensors = (*gp.parameters(),)
+        else:
+            _kind(copy)._reset(copy)
+            tensors = (*gp.train_inputs, gp.train_targets, torch.empty(0))
         dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
         earlier = getattr(gp, "hyperposterior", None)
-        sources.append(
-            Source(copy, _aliases(gp), dtype, gp.train_targets.device, given_noise, earlier)
-        )
+        sources.append(Source(copy, _aliases(gp), dtype, tensors[0].device, given_noise, earlier))
     return sources
 
 
@@ -54,13 +65,14 @@ def install(
     hyperposterior: Hyperposterior,
     buffers: Mapping[str, Tensor],
     adjustments: Adjustments,
+    data: Any,
 ) -> None:
     """Make a GP the ensemble of a fit's draws at `positions`. Call it inside `changing`."""
-    _kind(model)._install(model, positions, hyperposterior, buffers, adjustments)
+    _kind(model)._install(model, positions, hyperposterior, buffers, adjustments, data)
 
 
 def convert(model: ModuleT, raw_members: Mapping[str, Tensor], hyperposterior: Any) -> ModuleT:
-    """Load any members into an `ExactGP`, fitted or not, and leave it in eval mode.
+    """Load any members into a GP, fitted or not, and leave it in eval mode.
 
     Args:
         model: It changes in place. A failure changes nothing.
@@ -69,8 +81,8 @@ def convert(model: ModuleT, raw_members: Mapping[str, Tensor], hyperposterior: A
         hyperposterior: Becomes `model.hyperposterior`.
     """
     with changing(model):
-        membership.reset(model)
-        membership.become(model, Ensemble, with_derived(model, raw_members), {}, hyperposterior)
+        membership.reset_with_data(model)
+        membership.become(model, _kind(model), with_derived(model, raw_members), {}, hyperposterior)
     return model
 
 
@@ -135,6 +147,8 @@ def _load(model: Any, state: Mapping[str, Tensor]) -> None:
 
 
 def _kind(model: Any) -> type[Fitted]:
+    if is_latent(model):
+        return LatentEnsemble
     return Loaded if is_botorch_bayesian(model) else Ensemble
 
 

@@ -1,7 +1,8 @@
-"""An `ExactGP` whose targets have a member dimension: its data, its cache and its conditioning."""
+"""An `ExactGP` whose targets have a member dimension: its data and its conditioning."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -9,37 +10,28 @@ from botorch.models.utils.assorted import fantasize
 from gpytorch import settings
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from gpytorch.models import ExactGP
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
-from torch.nn import Parameter
 
+from gpnuts.ensemble.caching import Caching, Inputs, as_matrices
 from gpnuts.ensemble.normals import flat_normal
-from gpnuts.ensemble.single import model_members
+from gpnuts.ensemble.single import features_of, model_members
 from gpnuts.ensemble.stacking import layout_of
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.copying import as_double, in_double, private_copy, restored_on_failure
+from gpnuts.modules.copying import private_copy, restored_on_failure
 from gpnuts.modules.dense import dense_moments, with_given_noise
 from gpnuts.modules.inspection import check_tasks, fixed_noise_of, noise_inputs
 from gpnuts.modules.shapes import concatenate, expand_batch
 from gpnuts.predict.predictor import Predictor
+from gpnuts.predict.projected import low_rank_predictor
 
-Inputs = Tensor | Sequence[Tensor]
 
-
-class StackedExactGP(ExactGP):
+class StackedExactGP(Caching, ExactGP):
     """Comes after the user's class in an ensemble's bases, so that their overrides still run.
 
     Training inputs keep their shape, and targets and fixed noise are views with a member dimension.
     New inputs are always untransformed, whichever mode the model is in.
-
-    Attributes:
-        prediction_strategy: The `Predictor` and the numbers that it was built from.
     """
-
-    hyperposterior: Any
-    prediction_strategy: tuple[Predictor, Tensor] | None
-    _given_noise: Tensor | None  # for each row, NaN where the likelihood supplies it
-    # For each conditioning: the number of its rows, and whether they are fantasies.
-    _added_rows: tuple[tuple[int, bool], ...] = ()
 
     def __call__(self, *args: Tensor, **kwargs: Any) -> Any:
         if self.training:
@@ -84,23 +76,6 @@ class StackedExactGP(ExactGP):
         model.hyperposterior = replace(self.hyperposterior, stale=True)
         return model.eval()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"prediction_strategy": None}
-
-    @property
-    def _num_rows(self) -> int:
-        return 0 if self.train_inputs is None else self.train_inputs[0].shape[-2]
-
-    @property
-    def _num_fitted_rows(self) -> int:
-        return self._num_rows - sum(count for count, _ in self._added_rows)
-
-    @property
-    def _data(self) -> list[Tensor]:
-        fixed = fixed_noise_of(self.likelihood)
-        held = [*self._raw_inputs, self.train_targets, fixed and fixed.noise, self._given_noise]
-        return [tensor for tensor in held if isinstance(tensor, Tensor)]
-
     def _append_noise(self, noise: Tensor | None, count: int) -> None:
         fixed = fixed_noise_of(self.likelihood)
         noises = self.likelihood.modules()
@@ -135,60 +110,61 @@ class StackedExactGP(ExactGP):
                 f"{'n' if layout.event_rank == 1 else 'n x tasks'}."
             ) from None
 
-    def _predictor(self, kwargs: dict[str, Any]) -> Predictor:
-        data = self._data
-        if settings.detach_test_caches.off() and any(tensor.requires_grad for tensor in data):
-            return self._build_predictor(as_double, kwargs)
-        if kwargs:
-            return self._build_predictor(in_double, kwargs)
-        # Setters write through `.data`, which no version counter sees, so compare the values.
-        with torch.no_grad():
-            numbers = torch.cat([t.reshape(-1).double() for t in (*data, *self.parameters())])
-            numbers = numbers.view(torch.int64)  # as bits, among which NaN equals itself
-        cached = self.prediction_strategy
-        if cached is None or not torch.equal(cached[1], numbers):
-            self.prediction_strategy = None  # free the old factors first
-            with torch.inference_mode(False):  # a later call may need gradients
-                cached = self.prediction_strategy = (self._build_predictor(in_double, {}), numbers)
-        return cached[0]
-
-    def _build_predictor(self, convert: Any, kwargs: dict[str, Any]) -> Predictor:
+    def _build_predictor(self, kwargs: dict[str, Any]) -> Predictor:
         self._check_row_counts()
-        model = private_copy(self, lambda x: convert(x.detach() if isinstance(x, Parameter) else x))
-        model._revert_to_original_inputs()
-        members = model_members(model.eval(), training=False)
-        if model.train_targets is None or not model._num_rows:
-            return Predictor(members, [], torch.empty(0), model._with_noise, kwargs)
-        targets = model.train_targets.flatten(-layout_of(self).event_rank)
-        return Predictor(members, model.train_inputs, targets, model._with_noise, kwargs)
+        members = model_members(self, training=False)
+        if self.train_targets is None or not self._num_rows:
+            return Predictor(members, [], torch.empty(0), self._with_noise, kwargs)
+        targets = self.train_targets.flatten(-layout_of(self).event_rank)
+        if not kwargs and (count := features_of(self)) is not None:
+            return low_rank_predictor(members, self.train_inputs, targets, self._noise, count)
+        return Predictor(members, self.train_inputs, targets, self._with_noise, kwargs)
 
     def _with_noise(self, mean: Tensor, latent: Tensor) -> Tensor:
-        """Add the noise of the data to a private copy's prior covariance.
+        """Add the noise of the data to a private copy's prior covariance."""
+        noisy = latent
+        for own, marginal in self._marginals(mean, lambda own: latent[..., own, own]):
+            block = dense_moments(marginal)[1]
+            if block.shape[-1] == latent.shape[-1]:
+                noisy = block
+            else:
+                noisy = expand_batch(noisy, block.shape[:-2], 2).clone()
+                noisy[..., own, own] = block
+        given = self._given_noise
+        return noisy if given is None else with_given_noise(latent, noisy, given)
+
+    def _noise(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the noise variances of a private copy's data, where they are independent."""
+        parts = [
+            marginal.lazy_covariance_matrix.diagonal() - variance[..., own]
+            for own, marginal in self._marginals(
+                mean, lambda own: DiagLinearOperator(variance[..., own])
+            )
+        ]
+        noise, given = reduce(partial(concatenate, dim=-1), parts), self._given_noise
+        return noise if given is None else noise.where(given.isnan(), given)
+
+    def _marginals(
+        self, mean: Tensor, block: Callable[[slice], Any]
+    ) -> Iterator[tuple[slice, Any]]:
+        """Apply the likelihood to blocks of the prior, and yield each with its place.
 
         The rows of the fit get the noise that the fit gave them, which takes train mode. Rows that
         conditioning has added get that of test points.
         """
         event_rank, rows = layout_of(self).event_rank, self._num_rows
         fitted = rows if fixed_noise_of(self.likelihood) else self._num_fitted_rows
-        tasks, noisy = mean.shape[-1] // rows, latent
+        tasks = mean.shape[-1] // rows
         inputs = [
             expand_batch(x, mean.shape[:-1], 2) for x in noise_inputs(self, self.train_inputs)
         ]
         for start, stop in (0, fitted), (fitted, rows):
             if start < stop:
                 own = slice(tasks * start, tasks * stop)
-                prior = flat_normal(mean[..., own], latent[..., own, own], stop - start, event_rank)
+                prior = flat_normal(mean[..., own], block(own), stop - start, event_rank)
                 for module in self.likelihood.modules():
                     module.training = stop == fitted
-                marginal = self.likelihood(prior, *(x[..., start:stop, :] for x in inputs))
-                block = dense_moments(marginal)[1]
-                if stop - start == rows:
-                    noisy = block
-                else:
-                    noisy = expand_batch(noisy, block.shape[:-2], 2).clone()
-                    noisy[..., own, own] = block
-        given = self._given_noise
-        return noisy if given is None else with_given_noise(latent, noisy, given)
+                yield own, self.likelihood(prior, *(x[..., start:stop, :] for x in inputs))
 
     def _check_row_counts(self) -> None:
         if self.train_inputs is None or self.train_targets is None:
@@ -203,9 +179,3 @@ class StackedExactGP(ExactGP):
                 f"{', '.join(f'{count} {name}' for name, count in counts.items())}. After "
                 "set_train_data, set fixed noise with `model.likelihood.noise = ...`."
             )
-
-
-def as_matrices(inputs: Inputs) -> list[Tensor]:
-    """Return the inputs of a model's `forward`, each with a dimension for the columns."""
-    tensors = [inputs] if isinstance(inputs, Tensor) else inputs
-    return [x.unsqueeze(-1) if x.dim() == 1 else x for x in tensors]

@@ -17,7 +17,7 @@ from gpnuts.modules.handover import Adjustments
 class Fitted(GPyTorchModel):
     """Comes before the user's class in the bases of a fitted model.
 
-    The static methods take a model in any state, fitted or not.
+    The class and static methods take a model in any state, fitted or not.
     """
 
     hyperposterior: Hyperposterior
@@ -34,20 +34,22 @@ class Fitted(GPyTorchModel):
             "or gpnuts.fit_fully_bayesian(model) to sample again."
         )
 
-    @staticmethod
+    @classmethod
     @abstractmethod
     def _install(
+        cls,
         model: Any,
         positions: Tensor,
         hyperposterior: Hyperposterior,
         buffers: Mapping[str, Tensor],
         adjustments: Adjustments,
+        data: Any,
     ) -> None:
         """Make a model the ensemble of these draws of a new fit."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def _restore(model: Any, saved: Saved) -> None:
+    def _restore(cls, model: Any, saved: Saved) -> None:
         """Make a model the ensemble that was saved."""
 
     @staticmethod
@@ -65,7 +67,12 @@ class Fitted(GPyTorchModel):
 
     def _load_own(self, state_dict: Any) -> None:
         with changing(self):
-            self._restore(self, read_saved(state_dict))
+            self._kind._restore(self, read_saved(state_dict))
+
+    @property
+    def _kind(self) -> type["Fitted"]:
+        """The class that gpnuts has put before the user's."""
+        return next(cls for cls in type(self).__mro__[1:] if cls.__module__.startswith(__package__))
 
     @property
     def _raw_inputs(self) -> tuple[Tensor, ...]:

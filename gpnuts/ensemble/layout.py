@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.inspection import event_rank_of
+from gpnuts.modules.latent.kinds import is_latent
 from gpnuts.modules.shapes import expand_batch, pick
 
 NO_SINGLE_DATA_SET = (
@@ -97,6 +98,8 @@ class Layout:
 
 def unfitted_layout(model: Any, size: int) -> Layout:
     """Return the layout that an unfitted model takes on with `size` members."""
+    if is_latent(model):
+        return Layout(size, (), False, 1)
     event_rank = event_rank_of(model)
     shapes = [x.shape[:-2] for x in model.train_inputs or ()]
     if model.train_targets is not None:

@@ -13,6 +13,7 @@ from torch import Size, Tensor
 from gpnuts.ensemble.fitted import Fitted
 from gpnuts.ensemble.stacking import mix_in
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.latent.kinds import has_other_outcomes
 from gpnuts.predict.joined import joined, joined_normals
 from gpnuts.predict.mixture import is_normal
 
@@ -47,8 +48,10 @@ class EnsembleList:
         own: Any = super()
         ensembles = [*map(is_ensemble, models)]
         joins_normals = own.posterior.__func__ is ModelListGPyTorchModel.posterior
-        if joins_normals and any(ensembles) and not all(ensembles):
-            # BoTorch would line the members up with the batch of an ordinary model's fantasies.
+        has_labels = observation_noise is not False and any(map(has_other_outcomes, models))
+        if joins_normals and any(ensembles) and (has_labels or not all(ensembles)):
+            # BoTorch would take all parts for normal, and line the members up with the batch of an
+            # ordinary model's fantasies.
             parts: Any = ModelList.posterior(cast(Any, self), X, **kwargs)
             posterior: Any = joined_normals(parts)
         else:

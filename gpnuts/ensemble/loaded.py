@@ -77,18 +77,20 @@ class Loaded(Fitted):
             # As keys, these would make BoTorch's own `load_state_dict` refuse the state.
             destination._metadata[prefix[:-1]][METADATA_KEY] = extra_state(self)
 
-    @staticmethod
+    @classmethod
     def _install(
+        cls,
         model: Any,
         positions: Tensor,
         hyperposterior: Hyperposterior,
         buffers: Mapping[str, Tensor],
         adjustments: Adjustments,
+        data: Any,
     ) -> None:
         load_members(model, hyperposterior.with_members(positions))
 
-    @staticmethod
-    def _restore(model: Any, saved: Saved) -> None:
+    @classmethod
+    def _restore(cls, model: Any, saved: Saved) -> None:
         load_members(model, saved.hyperposterior)
         saved.check_modules(model)
         GPyTorchModel.load_state_dict(model.train(), saved.tensors)  # its transforms, say

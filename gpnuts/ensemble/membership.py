@@ -30,6 +30,8 @@ from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior, at_positions
 from gpnuts.modules.handover import Adjustments, adjust
 from gpnuts.modules.inspection import fixed_noise_of, named_tensors, noise_inputs, owner_of
+from gpnuts.modules.latent.kinds import is_latent
+from gpnuts.modules.latent.rows import as_rows, hold_rows, holds_rows, release_rows, rows_of
 
 
 def install(
@@ -39,13 +41,17 @@ def install(
     hyperposterior: Hyperposterior,
     buffers: Mapping[str, Tensor],
     adjustments: Adjustments,
+    data: Any,
 ) -> None:
     """Make a model the ensemble of the draws at `positions`, with `mixin` first in its bases."""
     given_noise = one_given_noise(model)
-    reset(model)
+    reset_with_data(model, data)
     for path, buffer in buffers.items():
         owner, name = owner_of(model, path)
-        owner.register_buffer(name, buffer)
+        if name in owner._parameters:  # Its memory may be that of the user's data, so it stays.
+            owner._parameters[name].data = buffer.to(owner._parameters[name])
+        else:
+            owner.register_buffer(name, buffer)
     replaced = adjust(model, adjustments)
     values = with_derived(model, at_positions(hyperposterior.raw_draws, positions))
     become(model, mixin, values, replaced, hyperposterior.with_members(positions), given_noise)
@@ -65,7 +71,7 @@ def select(model: Any, mixin: type, positions: Tensor) -> None:
             if not torch.isin(current[0].float().cpu(), drawn.cpu()).any():
                 values[path] = current[0].detach().expand_as(values[path])
     adjustments = adjustments_of(model)
-    reset(model)
+    reset_with_data(model)
     replaced = adjust(model, adjustments)
     hyperposterior = hyperposterior.with_members(positions)
     become(
@@ -83,7 +89,11 @@ def restore(model: Any, mixin: type, saved: Saved) -> None:
         if path not in saved.tensors or saved.tensors[path].numel() != size * original.numel():
             raise mismatch(f"it lacks {path} for its {size} members")
     given_noise = one_given_noise(model)
-    reset(model)
+    if is_latent(model) and not holds_rows(model) and "rows" in saved.payload:
+        reset(model)
+        hold_rows(model, as_rows(model, *saved.payload["rows"]))
+    else:
+        reset_with_data(model)
     saved.check_modules(model)
     try:
         replaced = adjust(model, saved.payload.get("adjusted", {}))
@@ -111,11 +121,11 @@ def become(
         refresh(model)  # It has to see the training rows to tell others from them.
     model.train()  # puts the untransformed inputs back
     stack_members(model, values, layout, replaced)
-    mix_in(model, mixin, StackedExactGP)
+    mix_in(model, mixin, *([] if is_latent(model) else [StackedExactGP]))
     loop_parts(model)
-    model.hyperposterior = hyperposterior
+    model.hyperposterior, model.prediction_strategy = hyperposterior, None
     model._given_noise, model._added_rows = given_noise, added_rows
-    if model.train_targets is not None:
+    if model.train_targets is not None and not is_latent(model):
         model.train_targets = layout.expand(model.train_targets, layout.event_rank)
     if (fixed := fixed_noise_of(model.likelihood)) is not None:
         fixed.noise = layout.expand(fixed.noise, 1)
@@ -132,7 +142,7 @@ def reset(model: Any) -> None:
     model.train()
     if model.train_inputs is not None:
         model.train_inputs = tuple(_shared(x, layout, 2) for x in model.train_inputs)
-    if model.train_targets is not None:
+    if model.train_targets is not None and not is_latent(model):
         model.train_targets = _shared(model.train_targets, layout, layout.event_rank)
     if (fixed := fixed_noise_of(model.likelihood)) is not None:
         fixed.noise = _shared(fixed.noise, layout, 1)
@@ -141,7 +151,16 @@ def reset(model: Any) -> None:
     for name in OWN_ATTRIBUTES:
         vars(model).pop(name, None)
     unstack_members(model)
+    release_rows(model)
     model.train(was_training)
+
+
+def reset_with_data(model: Any, data: Any = None) -> None:
+    """As `reset`, but leave a latent GP holding its data, or new `data`, as an exact one does."""
+    rows = rows_of(model, data) if is_latent(model) else None
+    reset(model)
+    if rows is not None:
+        hold_rows(model, rows)
 
 
 def one_given_noise(model: Any) -> Tensor | None:

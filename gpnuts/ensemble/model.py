@@ -234,26 +234,28 @@ class Ensemble(Fitted):
         loop_parts(self)
         take_ownership(self)
 
-    @staticmethod
+    @classmethod
     def _install(
+        cls,
         model: Any,
         positions: Tensor,
         hyperposterior: Hyperposterior,
         buffers: Mapping[str, Tensor],
         adjustments: Adjustments,
+        data: Any,
     ) -> None:
-        membership.install(model, Ensemble, positions, hyperposterior, buffers, adjustments)
+        membership.install(model, cls, positions, hyperposterior, buffers, adjustments, data)
 
-    @staticmethod
-    def _restore(model: Any, saved: Saved) -> None:
-        membership.restore(model, Ensemble, saved)
+    @classmethod
+    def _restore(cls, model: Any, saved: Saved) -> None:
+        membership.restore(model, cls, saved)
 
     @staticmethod
     def _reset(model: Any) -> None:
         membership.reset(model)
 
     def _select(self, positions: Tensor) -> None:
-        membership.select(self, Ensemble, positions)
+        membership.select(self, self._kind, positions)
 
     def _member(self, member: int) -> Any:
         return membership.member_model(self, member)

@@ -14,7 +14,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpnuts.ensemble.exact import as_matrices
+from gpnuts.ensemble.caching import as_matrices
 from gpnuts.ensemble.layout import Layout
 from gpnuts.ensemble.normals import flat_normal, normal
 from gpnuts.ensemble.stacking import layout_of, record_of
@@ -82,7 +82,7 @@ def _members(model: Any) -> list[Any]:
     predictor = model._predictor({})
     if predictor not in _MEMBERS:
         members = [model._member(k) for k in range(model.num_mcmc_samples)]
-        for k, member in enumerate(members):
+        for k, member in enumerate(members) if isinstance(model, ExactGP) else ():
             member.__class__ = _conditioned_class(record_of(model).cls)
             vars(member)[_PREDICTOR] = predictor.only(k), layout_of(model)
         _MEMBERS[predictor] = members

@@ -52,6 +52,7 @@ def _draw_paths(model: Any, *, sample_shape: Size, **kwargs: Any) -> SamplePath:
     is_batched = has_batched_likelihood(model) and all(
         type(module) in _BATCHED for module in model.modules() if isinstance(module, Kernel | Mean)
     )
+    is_batched = is_batched and isinstance(model, ExactGP)
     is_shared = not layout.batch and model.train_inputs[0].dim() == 2 and model._given_noise is None
     if is_batched and is_shared:
         return DrawMatheronPaths.dispatch(ExactGP)(model, sample_shape=sample_shape, **kwargs)

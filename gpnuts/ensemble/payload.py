@@ -15,6 +15,7 @@ from torch import Tensor
 from gpnuts.ensemble.stacking import adjustments_of, original_values
 from gpnuts.errors import GPNutsError
 from gpnuts.hyperposterior import Hyperposterior
+from gpnuts.modules.latent.rows import keeps_no_rows
 
 FORMAT_VERSION = 1
 VERSION_KEY = "_gpnuts_format"
@@ -83,6 +84,8 @@ def extra_state(model: Any) -> dict[str, Tensor]:
         "modules": _describe_modules(model),
         "adjusted": adjustments_of(model),
     }
+    if keeps_no_rows(model):
+        payload["rows"] = [x.detach().clone() for x in (*model._raw_inputs, model.train_targets)]
     buffer = io.BytesIO()
     torch.save(payload, buffer)
     return {

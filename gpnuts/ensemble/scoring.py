@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from botorch.models import PairwiseGP
 from botorch.models.model import ModelList
 from botorch.posteriors import GPyTorchPosterior, TransformedPosterior
 from botorch.posteriors.fully_bayesian import MCMC_DIM
@@ -22,7 +23,8 @@ from gpnuts.predict.mixture import has_members
 def log_predictive_density(model: Any, X: Any, Y: Any) -> Tensor:
     """Return the mixture's log density of each held-out observation, in the user's units.
 
-    The noise is that of `posterior(X, observation_noise=True)`. Each observation counts on its own.
+    The noise, or any other likelihood, is that of `posterior(X, observation_noise=True)`. Each
+    observation counts on its own.
 
     Args:
         model: A fitted model, or a list that holds some.
@@ -39,6 +41,11 @@ def log_predictive_density(model: Any, X: Any, Y: Any) -> Tensor:
             "first."
         )
     models = _in_order(model)
+    if any(isinstance(x, PairwiseGP) for x in models):
+        raise GPNutsError(
+            "A PairwiseGP observes comparisons, and no outcome at a point. To score a comparison, "
+            "apply its likelihood to samples of `posterior` at the two points."
+        )
     posteriors = [x.posterior(_as_points(X, x), observation_noise=True) for x in models]
     shapes = [p._extended_shape()[-2:] for p in posteriors]
     Y = Y if isinstance(Y, Tensor) else torch.tensor(np.asarray(Y))

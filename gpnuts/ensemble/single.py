@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 
 from gpnuts.ensemble.stacking import layout_of, original_of, record_of, unstack_members
 from gpnuts.modules.copying import in_double, private_copy
-from gpnuts.modules.dense import make_kernels_dense
+from gpnuts.modules.dense import keeping_structure, make_kernels_dense
 from gpnuts.modules.grids import freeze_grids
 from gpnuts.modules.inspection import (
     fixed_noise_of,
@@ -20,12 +20,16 @@ from gpnuts.modules.inspection import (
     train_as_in_a_fit,
     training_noise_inputs,
 )
+from gpnuts.modules.latent.kinds import is_latent, prior_of
+from gpnuts.modules.latent.whitening import MAX_FULL_ROWS
+from gpnuts.modules.low_rank import FEWEST_ROWS, count_features
 from gpnuts.modules.numerics import exact_numerics
 from gpnuts.predict.mapping import Members
 from gpnuts.world import without_validation
 
 # What an ensemble has besides the attributes of the unfitted model.
 OWN_ATTRIBUTES = ("hyperposterior", "_added_rows", "_given_noise", "_was_training")
+_UNREAD = ("_buffers", "_added_loss_terms", "training")  # Buffers are restored.
 
 
 def take_member(module: Any, member: int, convert: Callable = torch.clone) -> Any:
@@ -42,7 +46,7 @@ def take_member(module: Any, member: int, convert: Callable = torch.clone) -> An
         copy._revert_to_original_inputs()
         if copy.train_inputs is not None:
             copy.train_inputs = tuple(layout.pick(x, member, 2) for x in copy.train_inputs)
-        if copy.train_targets is not None:
+        if copy.train_targets is not None and not is_latent(copy):
             copy.train_targets = layout.pick(copy.train_targets, member, layout.event_rank).clone()
         for name in OWN_ATTRIBUTES:
             vars(copy).pop(name, None)
@@ -86,6 +90,15 @@ def caches_in_training(ensemble: Any) -> bool:
     return facts["caches"]
 
 
+def features_of(ensemble: Any) -> int | None:
+    """Return `count_features` for the members of an exact GP."""
+    return (
+        count_features(_on_fitted_rows(ensemble))
+        if ensemble._num_fitted_rows >= FEWEST_ROWS
+        else None
+    )
+
+
 def refresh(model: Any) -> Any:
     """Let an unfitted model recompute what it caches in train mode.
 
@@ -104,9 +117,16 @@ def refresh(model: Any) -> Any:
 def training_pass(model: Any) -> None:
     """Evaluate an unfitted model's marginal on its data in train mode, as a fit does."""
     train_as_in_a_fit(model)
-    if model.train_inputs is not None and model.train_inputs[0].shape[-2] > 0:
+    if model.train_inputs is None or not model.train_inputs[0].shape[-2]:
+        return
+    if is_latent(model):
+        (rows,), model.training = training_noise_inputs(model), False
+        prior_of(model, rows[:MAX_FULL_ROWS]).lazy_covariance_matrix.to_dense()
+        return
+    with keeping_structure(is_low_rank := count_features(model) is not None):
         prior = model.forward(*model.train_inputs)
-        model.likelihood(prior, *training_noise_inputs(model)).lazy_covariance_matrix.to_dense()
+        covariance = model.likelihood(prior, *training_noise_inputs(model)).lazy_covariance_matrix
+        (covariance.diagonal if is_low_rank else covariance.to_dense)()
 
 
 def _members(root: Module, settle: Callable[[Any], Any], state: Hashable) -> Members:
@@ -129,7 +149,7 @@ def _on_fitted_rows(ensemble: Any) -> Any:
     """Return a member in float64, without the rows and the batch that conditioning has added."""
     model, layout = take_member(ensemble, 0, in_double), layout_of(ensemble)
     skip_task_checks(model)
-    if ensemble._added_rows:
+    if ensemble._added_rows and not is_latent(model):
         rows, rank = ensemble._num_fitted_rows, len(layout.batch)
 
         def fitted(x: Tensor, trailing: int) -> Tensor:
@@ -143,11 +163,11 @@ def _on_fitted_rows(ensemble: Any) -> Any:
 
 
 def _training_leaves_traces(model: Any) -> bool:
-    """Return whether a pass in train mode changes any attribute of the modules but a buffer."""
+    """Return whether a pass in train mode changes any attribute that a prediction may read."""
 
     def attributes() -> list[Any]:
         tables = (vars(module) for module in model.modules())
-        return [x for table in tables for name, x in table.items() if name != "_buffers"]
+        return [x for table in tables for name, x in table.items() if name not in _UNREAD]
 
     make_kernels_dense(model)
     train_as_in_a_fit(model)

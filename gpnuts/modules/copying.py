@@ -169,6 +169,8 @@ def as_double(tensor: Tensor) -> Tensor:
 def clear_cache(module: Module) -> None:
     """Drop what one module has computed from its parameters or data."""
     vars(module).pop("_memoize_cache", None)
+    if "prediction_strategy" in vars(module):
+        vars(module)["prediction_strategy"] = None
     if isinstance(module, gpytorch.Module):
         module._clear_cache()
         module._added_loss_terms = dict.fromkeys(module._added_loss_terms)

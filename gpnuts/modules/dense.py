@@ -4,7 +4,9 @@
 FFT operations. Operators without a rule here still go that way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, reduce, singledispatch
 from typing import Any
 
@@ -13,6 +15,11 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from linear_operator import operators
 from torch import Tensor, nn
+
+ROOTS = (operators.RootLinearOperator, operators.LowRankRootLinearOperator)
+"""Not their subclasses: a Cholesky factor is a root too, but no function of each point alone."""
+
+_KEEPS_STRUCTURE = ContextVar("keeps structure", default=False)
 
 
 def make_kernels_dense(model: nn.Module) -> None:
@@ -24,8 +31,33 @@ def make_kernels_dense(model: nn.Module) -> None:
 
 def _dense_forward(forward: Callable, *inputs: Any, **options: Any) -> Any:
     result = forward(*inputs, **options)
-    is_lazy = isinstance(result, operators.LinearOperator)
-    return operators.DenseLinearOperator(dense(result)) if is_lazy else result
+    if not isinstance(result, operators.LinearOperator):
+        return result
+    if _KEEPS_STRUCTURE.get() and all(type(x) in ROOTS or is_diagonal(x) for x in terms_of(result)):
+        return operators.SumLinearOperator(result)  # Adding to a sum decomposes nothing.
+    return operators.DenseLinearOperator(dense(result))
+
+
+@contextmanager
+def keeping_structure(is_wanted: bool = True) -> Iterator[None]:
+    """Let the kernels of `make_kernels_dense` keep roots and diagonals, on this thread."""
+    token = _KEEPS_STRUCTURE.set(is_wanted)
+    try:
+        yield
+    finally:
+        _KEEPS_STRUCTURE.reset(token)
+
+
+def terms_of(operator: operators.LinearOperator) -> list[Any]:
+    """Return the operators that one is the sum of."""
+    if isinstance(operator, operators.SumLinearOperator):
+        return [term for part in operator.linear_ops for term in terms_of(part)]
+    return [operator]
+
+
+def is_diagonal(operator: operators.LinearOperator) -> bool:
+    """Return whether an operator is diagonal by its class."""
+    return isinstance(operator, operators.DiagLinearOperator)
 
 
 def dense_moments(normal: MultivariateNormal) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -50,6 +51,15 @@ def _tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> 
     return torch.stack(items)
 
 
+def _enter_laziness(setting: Any) -> None:
+    """A lazy kernel turns laziness off while it evaluates itself, here for this thread alone."""
+    setting.token = _IS_LAZY.set(_IS_LAZY.get() and setting.state)
+
+
+def _exit_laziness(setting: Any, *exception: object) -> None:
+    _IS_LAZY.reset(setting.token)
+
+
 _SUBSTITUTES: dict[Callable, Callable] = {
     # After a failure torch leaves half a factor, and compiled code NaN.
     torch.linalg.cholesky_ex: _cholesky_ex,
@@ -59,14 +69,17 @@ _SUBSTITUTES: dict[Callable, Callable] = {
 }
 _FLAGS = {
     settings.trace_mode: True,
-    settings.lazily_evaluate_kernels: False,
     settings.fast_computations.covar_root_decomposition: False,
     settings.fast_computations.log_prob: False,
     settings.fast_computations.solves: False,
 }
+_IS_LAZY = ContextVar("kernels are lazy", default=False)
 COMPILABLE_JITTER = Override(cholesky, "_psd_safe_cholesky", _safe_cholesky)
 _OVERRIDES = [
     COMPILABLE_JITTER,
+    Override(settings.lazily_evaluate_kernels, "on", _IS_LAZY.get),
+    Override(settings.lazily_evaluate_kernels, "__enter__", _enter_laziness),
+    Override(settings.lazily_evaluate_kernels, "__exit__", _exit_laziness),
     *(Override(flag, "on", state.__bool__) for flag, state in _FLAGS.items()),
 ]
 
@@ -142,3 +155,13 @@ def exact_numerics(on_host: bool = True) -> Iterator[Float64]:
         for override in _OVERRIDES:
             stack.enter_context(override)
         yield stack.enter_context(Float64(on_host))
+
+
+@contextlib.contextmanager
+def lazy_kernels() -> Iterator[None]:
+    """Inside `exact_numerics`, let kernels put off their work, so that blocks can be had alone."""
+    token = _IS_LAZY.set(True)
+    try:
+        yield
+    finally:
+        _IS_LAZY.reset(token)

@@ -17,6 +17,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from gpnuts.modules.dense import dense_moments
+from gpnuts.modules.latent.kinds import prior_of
 from gpnuts.modules.shapes import concatenate, expand_batch
 from gpnuts.predict.deferred import deferred_matrices
 from gpnuts.predict.mapping import Call, Members
@@ -26,11 +27,14 @@ CHUNK = 512
 # One call of a model's own code takes about as long as arithmetic on this many elements.
 _CALL_ELEMENTS = 100_000
 
+Blocks = Callable[..., list[Tensor]]
+"""A function of one member with the arguments and the results of `prior_blocks`."""
+
 
 def prior_moments(model: Any, *arguments: Any) -> list[Tensor]:
     """Return one member's prior mean and covariance. The inputs are followed by the keywords."""
     *inputs, keywords = arguments
-    return dense_moments(model.forward(*inputs, **dict(keywords)))
+    return dense_moments(prior_of(model, *inputs, **dict(keywords)))
 
 
 def prior_blocks(model: Any, *arguments: Any) -> list[Tensor]:
@@ -64,6 +68,10 @@ class Predictor:
         targets: `N`, which is `n` times the number of tasks. NaN marks a missing one.
         with_noise: Takes the prior mean and covariance of the targets, and adds their noise.
         keywords: Passed on to the model's `forward`.
+
+    Attributes:
+        blocks: Gives a member's prior at test points, and their covariance with the data.
+        anchors: The inputs that `blocks` takes before the test points.
     """
 
     def __init__(
@@ -74,7 +82,8 @@ class Predictor:
         with_noise: Callable[[Tensor, Tensor], Tensor],
         keywords: dict[str, Any],
     ) -> None:
-        self.members, self.train, self.keywords = members, list(train), keywords
+        self.members, self.anchors, self.keywords = members, list(train), keywords
+        self.blocks: Blocks = prior_blocks
         self.rank = 1 + len(members.batch)  # of the factor's batch
         self.weights: list[Tensor] = []  # `1 x N`, if there are data
         self.is_observed: Tensor | None = None
@@ -127,11 +136,14 @@ class Predictor:
             return x.narrow(dim, member, 1) if x.dim() >= -dim and x.shape[dim] > 1 else x
 
         one.members = self.members.only(member)
-        one.train, one.weights = [*map(narrow, self.train)], [*map(narrow, self.weights)]
+        one.anchors, one.weights = [*map(narrow, self.anchors)], [*map(narrow, self.weights)]
         one.is_observed = self.is_observed if self.is_observed is None else narrow(self.is_observed)
-        if self.train:
+        if self.weights:
             one.root = narrow(self.root)
         return one
+
+    def _whiten(self, rows: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.root, rows.mT, upper=False).mT
 
     def _widest(self, test: Sequence[Tensor]) -> torch.Size:
         """Return the batch shape of the posterior."""
@@ -153,7 +165,7 @@ class Predictor:
 
     def _condition(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the moments at test inputs, which the weights follow if there are data."""
-        if not self.train:
+        if not self.weights:
             return prior(self.members, tensors, self.keywords)
         *test, weights = tensors
         mean, covariance, cross, whitened = self._against_data(test)
@@ -166,7 +178,7 @@ class Predictor:
     def _covariance(self, test: Sequence[Tensor]) -> Tensor:
         """Return the covariance of many points, tile by tile: a kernel makes many temporaries."""
         batch = self._widest(test)
-        if not self.train or len(batch) > self.rank:
+        if not self.weights or len(batch) > self.rank:
             return self._moments(test)[1]
         tiles = [*zip(*(expand_batch(x, batch, 2).split(CHUNK, -2) for x in test), strict=True)]
         _, diagonal, _, parts = zip(*map(self._against_data, tiles), strict=True)
@@ -174,23 +186,24 @@ class Predictor:
         spans = [slice(*pair) for pair in itertools.pairwise(ends)]
         result = parts[0].new_empty(*batch, ends[-1], ends[-1])
         for j, i in itertools.combinations_with_replacement(range(len(tiles)), 2):
-            tile = diagonal[i] if i == j else self._prior_blocks(tiles[j], tiles[i])[2]
+            tile = diagonal[i] if i == j else self._blocks(prior_blocks, tiles[j], tiles[i])[2]
             result[..., spans[i], spans[j]] = tile = tile - parts[i] @ parts[j].mT
             result[..., spans[j], spans[i]] = tile.mT
         return result
 
     def _against_data(self, test: Sequence[Tensor]) -> list[Tensor]:
         """Return the prior mean and covariance, that with the data, and the latter whitened."""
-        mean, covariance, cross = self._prior_blocks(self.train, test)
+        mean, covariance, cross = self._blocks(self.blocks, self.anchors, test)
         cross = cross if self.is_observed is None else cross * self.is_observed
         rows, unfold = self._fold(cross)
-        whitened = torch.linalg.solve_triangular(self.root, rows.mT, upper=False)
-        return [mean, covariance, cross, unfold(whitened.mT)]
+        return [mean, covariance, cross, unfold(self._whiten(rows))]
 
-    def _prior_blocks(self, train: Sequence[Tensor], test: Sequence[Tensor]) -> list[Tensor]:
+    def _blocks(
+        self, function: Blocks, train: Sequence[Tensor], test: Sequence[Tensor]
+    ) -> list[Tensor]:
         def call(test: Sequence[Tensor]) -> Call:
             inputs, options = [*train, *test], (tuple(self.keywords.items()),)
-            return Call(prior_blocks, inputs, [2] * len(inputs), [1, 2, 2], options)
+            return Call(function, inputs, [2] * len(inputs), [1, 2, 2], options)
 
         # The model's own code takes all t-batches as one set of points. That is quicker than a
         # recording which has to compute the training rows again for each t-batch.

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from botorch.models import ModelListGP, SingleTaskGP, SingleTaskVariationalGP
+from botorch.models import ModelListGP, SingleTaskGP
 from botorch.models.map_saas import EnsembleMapSaasSingleTaskGP
 from botorch.models.transforms.input import Normalize
 from gpytorch import kernels
@@ -255,15 +255,14 @@ BAD = {
     "fails on its own training data": lambda: PlainGP(X, Y[:, 0], kernels.RBFKernel(3)),
     "no training data": lambda: gpytorch.models.ExactGP(None, None, GaussianLikelihood()),
     "raw_lengthscale is NaN": with_nan_parameter,
-    "variational": lambda: SingleTaskVariationalGP(X, Y),
     "BernoulliLikelihood is not Gaussian": lambda: with_likelihood(BernoulliLikelihood()),
     "use mll.model": lambda: ExactMarginalLogLikelihood(GaussianLikelihood(), SingleTaskGP(X, Y)),
-    "Linear is not an exact GP": lambda: torch.nn.Linear(1, 1),
+    "Linear is not a GP": lambda: torch.nn.Linear(1, 1),
     "gpnuts.SaasGP": lambda: EnsembleMapSaasSingleTaskGP(X, Y),
     "KeOps": lambda: PlainGP(X, Y[:, 0], kernels.keops.RBFKernel()),
     "nothing to sample": lambda: SingleTaskGP(X, Y).requires_grad_(False),
     "finite": lambda: PlainGP(X, Y[:, 0], Negated(), FixedNoiseGaussianLikelihood(X[:, 0])),
-    "the limit is 10,000": lambda: PlainGP(LARGE, LARGE),
+    "the limit is 10,000.*InducingPointKernel": lambda: PlainGP(LARGE, LARGE),
     "share a parameter must have the same": sharing_list,
     "training inputs": lambda: ModelListGP(SingleTaskGP(X, Y), with_data(x=one_spoilt(X, np.inf))),
 }

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, LogNormal, Normal, TransformedDistribution, Uniform
 
 from gpnuts.adapters.coordinates import Bounds, Coordinates
-from gpnuts.adapters.likelihoods.marginal import Marginal
+from gpnuts.adapters.likelihoods.term import DataTerm
 from gpnuts.adapters.parameters import NOISES, STOCK_FLOOR, Hyperparameter
-from gpnuts.modules.inspection import event_shape
+from gpnuts.modules.inspection import event_rank_of
 
 # Parameters that set the variance of their kernel.
 _AMPLITUDES = {"outputscale", "variance", "constant", "mixture_weights", "covar_factor"}
@@ -27,15 +27,15 @@ class Defaults:
     """The default priors of one model. Each output or batch entry is scaled to its own data.
 
     Args:
-        marginal: The model's.
+        term: The density of its data.
         parameters: Those that are sampled.
     """
 
-    def __init__(self, marginal: Marginal, parameters: list[Hyperparameter]) -> None:
-        model, self._seen = marginal.model, marginal.inputs
-        self.batch_shape = batch_shape = marginal.batch_shape
-        event = event_shape(model)
-        targets = model.train_targets.double().expand(*batch_shape, *event)
+    def __init__(self, term: DataTerm, parameters: list[Hyperparameter]) -> None:
+        model, self._seen = term.model, term.inputs
+        self.batch_shape = batch_shape = term.batch_shape
+        event = term.function_values.shape[-event_rank_of(model) :]
+        targets = term.function_values.double().expand(*batch_shape, *event)
         by_task = targets if len(event) == 2 else targets[..., None]
         pooled = by_task.flatten(-2)[..., None]
         means = [
@@ -44,10 +44,11 @@ class Defaults:
         self._in_means = {module for mean in means for module in mean.modules()}
         # Without a mean to learn, the kernel has to explain the targets' level too.
         has_mean = any(parameter.owner in self._in_means for parameter in parameters)
-        self.level, self.deviation = _mean(pooled), _deviation(pooled)
-        self.variance = _deviation(by_task) ** 2
+        least = term.least_deviation
+        self.level, self.deviation = _mean(pooled), _deviation(pooled).clamp(min=least)
+        self.variance = _deviation(by_task).clamp(min=least) ** 2
         self._noise_floor = partial(_noise_floor, model.train_inputs[0], by_task)
-        self.power = self.variance if has_mean else _mean_square(by_task)
+        self.power = self.variance if has_mean else _mean_square(by_task).clamp(min=least**2)
         amplified = {p.owner for p in parameters if p.attribute in _AMPLITUDES}
         self.in_units = _in_units(model, amplified)
 

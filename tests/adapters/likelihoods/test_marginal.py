@@ -249,12 +249,11 @@ def test_a_weight_with_a_prior_is_sampled_and_frozen_ones_are_held_silently():
     assert (roles["features.0.weight"], roles["features.0.bias"]) == ("user", "held")
 
 
-def test_inducing_points_are_held_and_the_users_likelihood_is_not_shared():
+def test_inducing_points_are_not_sampled_and_the_users_likelihood_is_not_shared():
     model = sparse_gp()
     model.covar_module.inducing_points.requires_grad_()
     noise = model.likelihood.raw_noise
-    with pytest.warns(GPNutsWarning, match="covar_module.inducing_points"):
-        assert FlatPotential(gpnuts.to_world(model)).dim == 2
+    assert FlatPotential(gpnuts.to_world(model)).dim == 2
     assert model.likelihood.raw_noise is noise and noise.requires_grad
 
 
