@@ -118,6 +118,18 @@ def test_advi_reaches_the_best_independent_gaussian_in_any_units(unit):
     torch.testing.assert_close(guide.stddev / unit, deviations, rtol=0.05, atol=0)
 
 
+def test_advi_finds_a_hierarchy_that_lies_far_from_zero():
+    groups = torch.arange(600) % 12
+    y = (5000 + 400 * torch.randn(12))[groups] + 100 * torch.randn(600)
+    centre, spread = variable(lambda: dist.Normal(0.0, 1e4)), variable(lambda: dist.HalfCauchy(500))
+    levels = variable(lambda: dist.Normal(centre().expand(12), spread()))
+    noise = variable(lambda: dist.Exponential(0.01))
+    response = variable(lambda: dist.Normal(levels()[groups], noise()))
+    world = fitted(bm.vi.ADVI([levels()], {response(): y}, seed=0), rates=(0.01,))
+    found = world.get_guide_distribution(levels())
+    assert (found.mean - y.view(-1, 12).mean(0)).abs().max() < 5  # A third of a standard error.
+
+
 @unconverged
 def test_forward_kl_matches_the_marginal_variances():
     fit = bm.vi.ADVI([m.weights()], {m.response(): Y}, seed=0)
