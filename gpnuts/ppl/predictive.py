@@ -70,7 +70,7 @@ def simulate(
     generator, data, redrawn = own_generator(seed), posterior.observations, set(queries)
 
     def note_reads(world: DrawingWorld) -> list:
-        redrawn.update(*(world.reads(query) for query in queries if query.is_functional))
+        redrawn.update(world.reads(query for query in queries if query.is_functional))
         return []
 
     posterior.source.first().map(note_reads, data, generator)

@@ -56,7 +56,7 @@ class Program:
             for other in worlds[1:]:
                 first.check(other)
             self._dtypes = {query: as_tensor(query, world[query]).dtype for query in queries}
-            self._random = [query for query in self._dtypes if _is_random(query, world, generator)]
+            self._random = _random_queries(self._dtypes, world, generator)
             self.potential = _fixed_potential(world, self._random, generator)
             starts = torch.stack([self.potential.flatten(other) for other in worlds])
         self.starts, self.device = starts.numpy(), mode.device
@@ -117,13 +117,19 @@ class Program:
         return dict(zip(labels(self.potential.layout).values(), reports, strict=False))
 
 
-def _is_random(query: RVIdentifier, world: World, generator: OwnGenerator) -> bool:
-    """Whether the query's own function, given the variables, draws random numbers."""
-    if not query.is_functional:
-        return False
-    before = generator.draws
-    world.reads(query)
-    return generator.draws > before
+def _random_queries(
+    queries: Iterable[RVIdentifier], world: World, generator: OwnGenerator
+) -> list[RVIdentifier]:
+    """The queries whose own functions, given the variables, draw random numbers."""
+
+    def is_random(functionals: list[RVIdentifier]) -> bool:
+        before = generator.draws
+        world.reads(functionals)
+        return generator.draws > before
+
+    functionals = [query for query in queries if query.is_functional]
+    # Usually none does, and one by one the steps of a series would take quadratic time.
+    return [query for query in functionals if is_random([query])] if is_random(functionals) else []
 
 
 def _fixed_potential(

@@ -136,13 +136,11 @@ class World(Mapping[RVIdentifier, Tensor]):
                 self.roots[node] = self._evaluate_root(node)
         return self.roots[node]
 
-    def reads(self, functional: RVIdentifier) -> set[RVIdentifier]:
-        """Run a functional anew, and return the random variables whose values it uses."""
+    def reads(self, functionals: Iterable[RVIdentifier]) -> set[RVIdentifier]:
+        """Run functionals anew, and return the random variables whose values they use."""
         self._steps.clear()
-        self.roots.pop(functional, None)
-        self.call(functional)
         with without_validation:
-            return self._run(functional)[1]
+            return {x for node in functionals for x in self._evaluate_root(node, True)[1]}
 
     def get_variable(self, node: RVIdentifier) -> Variable:
         """A random variable's value, distribution, parents and children."""
@@ -209,15 +207,18 @@ class World(Mapping[RVIdentifier, Tensor]):
     def __exit__(self, *exception: object) -> None:
         resolvers.set(resolvers.get()[:-1])
 
-    def _evaluate_root(self, root: RVIdentifier) -> Any:
+    def _evaluate_root(self, root: RVIdentifier, with_reads: bool = False) -> Any:
         """Evaluate a node with any depth of ancestors, by a stack that is not Python's."""
         waiting = {root: None}
         while len(waiting) < MAX_GENERATIONS:
             node = next(reversed(waiting))
             try:
                 if node is root:
-                    return self._evaluate(node)
-                self._compute(node, keeps=True) if node.is_functional else self._evaluate(node)
+                    return self._compute(node, keeps=False) if with_reads else self._evaluate(node)
+                if node.is_functional:
+                    self._compute(node, keeps=True)
+                else:
+                    self._evaluate(node)
                 del waiting[node]
             except _TooDeep as deep:
                 if deep.world is not self:
