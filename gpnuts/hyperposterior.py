@@ -142,7 +142,8 @@ class Hyperposterior:
             prior: Whether to add the groups `prior` and `prior_predictive`.
             seed: For the predictive groups. `None` takes one from torch's generator.
         """
-        groups, dims = checking_groups(self, log_likelihood, posterior_predictive, prior, seed)
+        with torch.inference_mode(False), torch.no_grad():
+            groups, dims = checking_groups(self, log_likelihood, posterior_predictive, prior, seed)
         return to_inference_data(self.draws, self.sample_stats, groups, dims)
 
     def state(self) -> dict[str, Any]:

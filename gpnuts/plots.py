@@ -33,9 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = ["plot_components", "plot_hyperposterior", "plot_predictive", "plot_relevance"]
 
-GRID_POINTS = 200
-# A season needs several points in each of its periods.
-COMPONENT_POINTS = 1000
+GRID_POINTS, FINE_GRID_POINTS = 200, 1000  # A season needs several points in each of its periods.
 
 
 def plot_relevance(
@@ -114,7 +112,11 @@ def plot_predictive(
         observation_noise: Whether the band includes the noise.
         ax: Where to draw. `None`: a new figure.
     """
-    grid, points = _along(model, dim, at, limits, GRID_POINTS)
+    hyperposterior_of(model)
+    rows, columns = _training_inputs(model).shape
+    is_long_series = columns == 1 and rows > GRID_POINTS / 2
+    count = FINE_GRID_POINTS if is_long_series else GRID_POINTS
+    grid, points = _along(model, dim, at, limits, count)
     with torch.no_grad():
         # Quasi-random draws serve nonlinear outcome transforms too, which have no quantiles.
         posterior = model.posterior(points.unsqueeze(-2), observation_noise=observation_noise)
@@ -152,7 +154,7 @@ def plot_components(
     The first panel has the prior mean too, so the panels add up to the model's prediction. The
     arguments are those of `plot_predictive`, and the terms those of `gpnuts.predict_components`.
     """
-    grid, points = _along(model, dim, at, limits, COMPONENT_POINTS)
+    grid, points = _along(model, dim, at, limits, FINE_GRID_POINTS)
     with torch.no_grad():
         components = predict_components(model, points)
     prior_mean = components.pop(MEAN).mean

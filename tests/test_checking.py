@@ -7,6 +7,7 @@ import pickle
 import weakref
 
 import arviz as az
+import cloudpickle
 import gpytorch
 import matplotlib.pyplot as plt
 import numpy as np
@@ -123,6 +124,7 @@ def test_a_low_rank_model_gives_what_its_dense_covariance_does(monkeypatch):
     torch.testing.assert_close(log_likelihoods(model), expected[:, torch.arange(130) != 3])
 
 
+@ignore_mixing
 def test_botorchs_own_class_gives_what_its_members_do():
     model, copies = KINDS["BoTorch's class"]()
     data = model.hyperposterior.to_inference_data(prior=True, seed=0)
@@ -131,6 +133,8 @@ def test_botorchs_own_class_gives_what_its_members_do():
     actual = data.log_likelihood["y"].values.reshape(len(draws), -1)[places]
     np.testing.assert_allclose(actual, torch.stack([*map(joint_less_the_rest, copies)]), atol=1e-6)
     assert np.isfinite(data.prior_predictive["y"]).all()
+    loaded = pickle.loads(cloudpickle.dumps(model))
+    np.testing.assert_allclose(log_likelihoods(loaded), data.log_likelihood["y"][0])
 
 
 def in_units(X, Y, kernel=None):
@@ -237,6 +241,16 @@ def test_arviz_draws_its_predictive_plots_and_finds_the_model_calibrated(waves):
     plt.close("all")
 
 
+@pytest.mark.skipif(not az.__version__.startswith("0."), reason="ArviZ 1 has other functions")
+def test_one_output_of_several_can_be_checked():
+    X, Y = zoo.data(m=2)
+    model = fit(SingleTaskGP(X, Y))
+    data = model.hyperposterior.to_inference_data(posterior_predictive=True, seed=0)
+    levels = az.loo_pit(data.sel(output=1), y="y")
+    assert levels.shape == (len(X),)
+    assert stats.kstest(levels, "uniform").pvalue > 1e-3
+
+
 def test_the_observations_are_those_of_the_fit_and_stay_in_this_process():
     model, X = zoo.fitted("stock")[0], zoo.data()[0]
     expected, kept = log_likelihoods(model), model.hyperposterior
@@ -251,6 +265,7 @@ def test_the_observations_are_those_of_the_fit_and_stay_in_this_process():
 
     loaded = gpnuts.load_state_dict(zoo.build("stock"), model.state_dict())
     for twin in loaded, pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
+        torch.testing.assert_close(log_likelihoods(twin), expected)
         torch.testing.assert_close(log_likelihoods(gpnuts.select_members(twin, 2)), expected)
 
     model.set_train_data(X / 2, -model.train_targets)

@@ -54,7 +54,9 @@ def predict_components(model: Any, X: Any) -> dict[str, GaussianMixturePosterior
         own, view = copy.copy(predictor), _twin(model)
         own.members, vars(view)["_predictor"] = members, lambda _: own
         posterior = view.posterior(X)
-        return posterior._posterior if isinstance(posterior, TransformedPosterior) else posterior
+        while isinstance(posterior, TransformedPosterior):
+            posterior = posterior._posterior
+        return posterior
 
     normals = {name: predict(members).distribution for name, members in silenced.items()}
     offset = normals[MEAN].mean

@@ -16,6 +16,7 @@ from torch.nn import Parameter
 
 from gpnuts.ensemble.fitted import Fitted
 from gpnuts.ensemble.layout import one_data_set
+from gpnuts.ensemble.observed import keep_observations
 from gpnuts.ensemble.payload import METADATA_KEY, Saved, extra_state, is_ensemble_state
 from gpnuts.ensemble.stacking import mix_in
 from gpnuts.hyperposterior import Hyperposterior
@@ -53,6 +54,10 @@ class Loaded(Fitted):
     @hyperposterior.setter
     def hyperposterior(self, value: Hyperposterior) -> None:
         self._hyperposterior, self._fitted_to = value, (*self._raw_inputs, self.train_targets)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        keep_observations(self)
 
     def train(self, mode: bool = True, reset: bool = False) -> Self:
         """Switch modes and keep the members, whatever `reset` says."""

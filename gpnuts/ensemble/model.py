@@ -20,6 +20,7 @@ from gpnuts.ensemble.conditioning import inputs_inward, outcomes_inward
 from gpnuts.ensemble.fitted import Fitted
 from gpnuts.ensemble.looped import loop_parts
 from gpnuts.ensemble.normals import flat_normal
+from gpnuts.ensemble.observed import keep_observations
 from gpnuts.ensemble.outputs import Unsupported, mixture_posterior
 from gpnuts.ensemble.ownership import take_ownership
 from gpnuts.ensemble.payload import EXTRA_KEYS, Saved, extra_state
@@ -233,6 +234,7 @@ class Ensemble(Fitted):
                     stacked.__class__ = StackedParameter
         loop_parts(self)
         take_ownership(self)
+        keep_observations(self)
 
     @classmethod
     def _install(

@@ -25,6 +25,7 @@ _MAX_ELEMENTS = 2**23  # Of the covariances that are held at a time.
 _WORTH_RECORDING = 8  # For fewer members, their own code is quicker than to record it.
 
 
+@torch.inference_mode(False)
 def keep_observations(model: Any) -> None:
     """Give the hyperposterior of a fitted exact GP the data that its draws belong to."""
     if not (isinstance(model, ExactGP) and hasattr(model, "_select")):

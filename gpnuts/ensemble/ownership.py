@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch.nn import Module
 
+from gpnuts.ensemble.observed import keep_observations
 from gpnuts.ensemble.stacking import Original, original_of
 from gpnuts.modules.copying import Copier, restored_on_failure
 from gpnuts.modules.inspection import children_of
@@ -33,6 +34,7 @@ def changing(model: Module) -> Iterator[None]:
         original.owners = []
     for child in children_of(model):
         take_ownership(child)
+        keep_observations(child)
 
 
 def take_ownership(model: Module) -> None:

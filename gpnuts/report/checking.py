@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 OUTCOMES = "y"
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def checking_groups(
     hyperposterior: Hyperposterior,
     log_likelihood: bool | None,

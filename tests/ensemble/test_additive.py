@@ -5,6 +5,7 @@ import pytest
 import torch
 from botorch.models import ModelListGP
 from botorch.models.transforms import Log, Normalize
+from botorch.models.transforms.outcome import Bilog, ChainedOutcomeTransform
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import LinearKernel, PeriodicKernel, RBFKernel, RFFKernel, ScaleKernel
 from scipy import stats
@@ -48,6 +49,10 @@ def many_rows_of_low_rank():
 SUMS = {
     "in units": lambda: zoo.stock(covar_module=trend_and_season(), input_transform=Normalize(3)),
     "log": lambda: zoo.stock(covar_module=trend_and_season(), outcome_transform=Log()),
+    "two transforms": lambda: zoo.stock(
+        covar_module=trend_and_season(),
+        outcome_transform=ChainedOutcomeTransform(first=Log(), second=Bilog()),
+    ),
     "in forward": lambda: zoo.plain(AddsInForward),
     "one kernel twice": one_kernel_twice,
     "low rank": many_rows_of_low_rank,
