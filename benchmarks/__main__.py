@@ -12,6 +12,7 @@ from llvmlite.binding import get_host_cpu_name
 from benchmarks import (
     ablation,
     ax_trials,
+    calibration,
     campaigns,
     candidates,
     fits,
@@ -32,7 +33,7 @@ def machine() -> str:
     packages = ("torch", "botorch", "gpytorch", "numba", "llvmlite", "scipy")
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     system = f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}"
-    return f"{os.cpu_count()} cores (`{get_host_cpu_name()}`), {system}; {versions}."
+    return f"{system}; {versions}."
 
 
 SECTIONS = {
@@ -42,15 +43,9 @@ SECTIONS = {
         *(gradients.gradients, gradients.large, gpu.crossover, gpu.large_fits),
         *(campaigns.acquisition, campaigns.regret, campaigns.long_loop, ppl.programs),
         *(steps.compiled, steps.whole_step, steps.optuna_step, ax_trials.ax_trials),
-        *(
-            candidates.candidates,
-            study.study,
-            ablation.ablation,
-            funnels.funnels,
-            modes.modes,
-            real_data.real_data,
-            variational.variational,
-        ),
+        *(candidates.candidates, study.study, ablation.ablation, export.export),
+        *(funnels.funnels, modes.modes, calibration.calibration, real_data.real_data),
+        variational.variational,
     )
 }
 
@@ -62,5 +57,6 @@ if __name__ == "__main__":
     for name in parser.parse_args().names or SECTIONS:
         if text := SECTIONS[name]():
             print(f"{name}\n{text}\n", flush=True)
-            block = f"<!-- {name} -->\n{text}\n<!-- end -->"
+            cores = f"<sub>{os.cpu_count()} `{get_host_cpu_name()}` cores</sub>"
+            block = f"<!-- {name} -->\n{text}\n\n{cores}\n<!-- end -->"
             page.write_text(re.sub(f"(?s)<!-- {name} -->.*?<!-- end -->", block, page.read_text()))

@@ -3,14 +3,10 @@
 Draws hyperparameters from the prior and data given them, fits, and counts the thinned draws that
 lie below the truth. Under the right posterior that rank is uniform. The priors and the likelihood
 are written out here in NumPy, so the check owes nothing to GPyTorch or to gpnuts.
-
-    python -m benchmarks.calibration [--data-sets 500] [--figure docs/calibration.png]
 """
 
-import argparse
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
@@ -24,7 +20,10 @@ from scipy import stats
 from tqdm.auto import tqdm
 
 import gpnuts
+from benchmarks.environments import ROOT
+from benchmarks.measure import table
 
+DATA_SETS = 500  # For each model.
 ROWS, INPUTS = 40, 16  # Few rows for each input, so that the search for modes matters.
 THINNED, BINS = 15, 8  # Ranks run from 0 to 15, two to a bin.
 MEAN, NOISE = "mean_module.constant", "likelihood.noise_covar.noise"
@@ -123,40 +122,30 @@ def ranks(case: Case, seed: int) -> dict[str, int]:
     }
 
 
-def histograms(name: str, data_sets: int) -> dict[str, np.ndarray]:
-    """Count the ranks of each quantity in `BINS` bins. Fits that warn are counted too."""
+def histograms(name: str, data_sets: int) -> tuple[dict[str, np.ndarray], int]:
+    """Count the ranks of each quantity in `BINS` bins, and the fits that warn, which stay in."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", gpnuts.GPNutsWarning)
         warnings.simplefilter("ignore", InputDataWarning)
         rows = [ranks(CASES[name], seed) for seed in tqdm(range(data_sets), name, disable=None)]
-    warned = sum(entry.category is gpnuts.GPNutsWarning for entry in caught)
-    print(f"{name}: {data_sets} data sets, {warned} fits with a warning")
-    return {
+    counts = {
         quantity: np.histogram([row[quantity] for row in rows], BINS, (0, THINNED + 1))[0]
         for quantity in rows[0]
     }
+    return counts, sum(entry.category is gpnuts.GPNutsWarning for entry in caught)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Simulation-based calibration")
-    parser.add_argument("--data-sets", type=int, default=500, help="for each model")
-    default_figure = Path(__file__).parents[1] / "docs" / "calibration.png"
-    parser.add_argument("--figure", type=Path, default=default_figure)
-    arguments = parser.parse_args()
-
-    figure = plt.figure(figsize=(12, 5), layout="constrained")
-    band = stats.binom(arguments.data_sets, 1 / BINS).interval(0.99)
+def calibration() -> str:
+    figure, rows = plt.figure(figsize=(12, 5), layout="constrained"), []
+    band = stats.binom(DATA_SETS, 1 / BINS).interval(0.99)
     for name, row in zip(CASES, figure.subfigures(len(CASES)), strict=True):
-        counts = histograms(name, arguments.data_sets)
-        row.suptitle(f"{name}: rank of the truth in {arguments.data_sets} data sets, 99% band")
+        counts, warned = histograms(name, DATA_SETS)
+        p_values = {quantity: stats.chisquare(x).pvalue for quantity, x in counts.items()}
+        rows.append((f"`{name}`", DATA_SETS, warned, len(counts), f"{min(p_values.values()):.2g}"))
+        row.suptitle(f"{name}: rank of the truth in {DATA_SETS} data sets, 99% band")
         for quantity, axes in zip(counts, row.subplots(1, len(counts), sharey=True), strict=True):
-            p_value = stats.chisquare(counts[quantity]).pvalue
-            print(f"  {quantity:16} uniformity p = {p_value:.3f}")
             axes.axhspan(*band, color="0.88")
             axes.stairs(counts[quantity], np.linspace(0, THINNED + 1, BINS + 1), linewidth=2)
-            axes.set_title(f"{quantity}, p = {p_value:.2f}", fontsize=10)
-    figure.savefig(arguments.figure, dpi=110)
-
-
-if __name__ == "__main__":
-    main()
+            axes.set_title(f"{quantity}, p = {p_values[quantity]:.2f}", fontsize=10)
+    figure.savefig(ROOT / "docs" / "calibration.png", dpi=110)
+    return table(("Model", "Data sets", "Warned", "Quantities", "Least p of uniformity"), rows)

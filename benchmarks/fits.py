@@ -28,6 +28,7 @@ from benchmarks.measure import (
 )
 from benchmarks.rbf_model import RbfGP
 
+DATA_SETS = [*range(5)]
 MAP_SIZES = [
     *((n, d, 10) for n, d in SAAS_SIZES),
     (400, 6, 3),
@@ -37,9 +38,9 @@ MAP_SIZES = [
 ]
 
 
-def saas_fits(n: int, d: int, **options: int) -> list[dict]:
+def saas_fits(n: int, d: int, seeds: list[int] = SEEDS, **options: int) -> list[dict]:
     timed_fit(gpnuts.SaasGP(*data(8, 7)), seed=0)  # Fills the caches.
-    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in SEEDS]
+    return [timed_fit(gpnuts.SaasGP(*data(n, d, seed)), seed=seed, **options) for seed in seeds]
 
 
 def fit_map(model: SingleTaskGP) -> SingleTaskGP:
@@ -49,22 +50,26 @@ def fit_map(model: SingleTaskGP) -> SingleTaskGP:
 
 def map_seconds(n: int, d: int) -> float:
     fit_map(SingleTaskGP(*data(8, 7)))
-    return statistics.median(seconds(fit_map, SingleTaskGP(*data(n, d, seed))) for seed in SEEDS)
+    return statistics.median(seconds(fit_map, SingleTaskGP(*data(n, d, k))) for k in DATA_SETS)
 
 
 def default_fit() -> str:
     rows, times = [], []
     for n, d in SAAS_SIZES:
         ours, theirs = (
-            saas_fits(n, d),
-            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, SEEDS),
+            saas_fits(n, d, DATA_SETS),
+            run_job(python_of("botorch"), "peers.botorch_nuts.saas", n, d, DATA_SETS),
         )
         times.append((median(theirs), median(ours), map_seconds(n, d)))
         speedup, map_time = ratio(*times[-1][:2]), f"{times[-1][2]:.2g} s"
-        rows.append((f"{n}, {d}", describe(ours), describe(theirs), speedup, map_time))
+        slowest = ", ".join(f"{max(x['seconds'] for x in fits):.3g} s" for fits in (ours, theirs))
+        rows.append((f"{n}, {d}", describe(ours), describe(theirs), slowest, speedup, map_time))
     _draw(np.array(times))
     mean = statistics.geometric_mean(theirs / ours for theirs, ours, _ in times)
-    header = ("n, d", "gpnuts", "BoTorch NUTS", "Faster by", "MAP fit of `SingleTaskGP`")
+    header = (
+        *("n, d", "gpnuts", "BoTorch NUTS", "The slowest of each"),
+        *("Faster than BoTorch's NUTS by", "MAP fit of `SingleTaskGP`"),
+    )
     return f"{table(header, rows)}\n\nGeometric mean: **{mean:.0f}×**."
 
 
@@ -110,7 +115,7 @@ def nutpie() -> str | None:
         )
     header = (
         *("n, d", "gpnuts", "nutpie, diagonal", "nutpie, low rank", "ESS/s over nutpie's better"),
-        *("Gradient: gpnuts, PyMC", "Faster by"),
+        *("Gradient: gpnuts, PyMC", "Faster than PyMC's by"),
     )
     return f"{table(header, rows)}\n\nPyMC {peer['versions'][0]}, nutpie {peer['versions'][1]}."
 
@@ -150,7 +155,7 @@ def rbf() -> str:
         if python := python_of(peer):
             theirs = [run_job(python, job, 30, 6, seed, 256) for seed in SEEDS]
             rows.append((label, describe(theirs), ratio(median(theirs), median(ours))))
-    return table(("Tool", "Time", "gpnuts is faster by"), rows)
+    return table(("Tool", "Time", "gpnuts is faster than it by"), rows)
 
 
 def first_calls() -> list[float]:
