@@ -15,6 +15,7 @@ from benchmarks import (
     calibration,
     campaigns,
     candidates,
+    export,
     fits,
     funnels,
     gpu,

@@ -59,4 +59,6 @@ def ax_trials() -> str:
             peer, ours = (trial_seconds(goal, is_ours, n, d) for is_ours in (False, True))
             gain = ratio(statistics.median(peer), statistics.median(ours))
             rows.append((goal, f"{n}, {d}", spread(peer), spread(ours), gain))
-    return table(("Goal", "n, d", "Ax's default", "`use_gpnuts`", "Faster by"), rows)
+    return table(
+        ("Goal", "n, d", "Ax's default", "`use_gpnuts`", "Faster than the default by"), rows
+    )

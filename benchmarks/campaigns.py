@@ -105,4 +105,4 @@ def acquisition() -> str:
         (label, f"{ours:.3g}", f"{theirs:.3g}", ratio(theirs, ours))
         for label, ours, theirs in run_job(python, "peers.botorch_acquisition.compare")
     ]
-    return table(("What", "gpnuts", "BoTorch SAAS", "Faster by"), rows)
+    return table(("What", "gpnuts", "BoTorch SAAS", "Faster than BoTorch by"), rows)

@@ -84,7 +84,7 @@ def compiled() -> str:
         ]
         cells = [f"{1e3 * x:.3g} ms" for x in times]
         rows.append((f"{n}, {d}", "A user's class, one call", *cells, ratio(*times)))
-    return table(("n, d", "Function", "Uncompiled", "Compiled", "Faster by"), rows)
+    return table(("n, d", "Function", "Uncompiled", "Compiled", "Faster than uncompiled by"), rows)
 
 
 def both_ways(size: str, name: str, functions: list, d: int, q: int = 1, **options: int) -> tuple:
@@ -133,4 +133,4 @@ def optuna_step() -> str:
         ours = step_seconds(gpnuts.SaasGP, log_ei, n, d)
         slower = ratio(statistics.median(ours), statistics.median(peer))
         rows.append((f"{n}, {d}", spread(peer), spread(ours), slower))
-    return table(("n, d", "Optuna's `GPSampler`", "gpnuts `SaasGP`", "Slower by"), rows)
+    return table(("n, d", "Optuna's `GPSampler`", "gpnuts `SaasGP`", "Slower than Optuna by"), rows)
