@@ -24,7 +24,7 @@ gpnuts.fit_fully_bayesian(model)
 print(f"Fitted in {time.perf_counter() - start:.1f} s. A first run includes compiling.\n")
 print(model.hyperposterior.summary())
 
-acquisition = qLogNoisyExpectedImprovement(model, train_X)
+acquisition = gpnuts.compile_acquisition(qLogNoisyExpectedImprovement(model, train_X))
 candidate, value = optimize_acqf(acquisition, bounds, q=1, num_restarts=4, raw_samples=128)
 print(f"\nqLogNEI is greatest, at {value:.2f}, for:")
 for name, coordinate in zip(diabetes.feature_names, candidate[0], strict=True):
