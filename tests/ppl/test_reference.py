@@ -43,22 +43,8 @@ def autoregression(y):
     return {"alpha": alpha(), "beta": beta(), "sigma": sigma()}, {series: y[5:]}
 
 
-class NormalAbove(dist.Normal):
-    """A normal density cut off below, and not renormalised."""
-
-    def __init__(self, lower, scale):
-        self.lower = lower
-        super().__init__(0.0, scale)
-
-    @property
-    def support(self):
-        return dist.constraints.greater_than(self.lower)
-
-
 def gauss_mix(y):
-    first = bm.random_variable(lambda: dist.Normal(0.0, 2.0))
-    second = bm.random_variable(lambda: NormalAbove(first(), 2.0))
-    mu = bm.functional(lambda: torch.stack([first(), second()]))
+    mu = bm.random_variable(lambda: bm.Ordered(dist.Normal(torch.zeros(2), 2.0)))
     sigma = half_normal(torch.full((2,), 2.0))
     theta = bm.random_variable(lambda: dist.Beta(5.0, 5.0))
 
