@@ -15,8 +15,8 @@ from gpnuts.errors import GPNutsError
 from gpnuts.modules.numerics import exact_numerics
 from gpnuts.ppl.samples import MonteCarloSamples
 from gpnuts.runtime.randomness import numpy_generator
-from gpnuts.variational.draws import Draws, Quality
 from gpnuts.variational.guide import Guide, Marginal, Params, sound_draw
+from gpnuts.variational.importance import Draws, Quality
 from gpnuts.variational.objective import Objective
 from gpnuts.variational.staging import Chance
 from gpnuts.world import RVIdentifier, World
