@@ -109,11 +109,16 @@ class Source(NamedTuple):
         }
 
 
-def own_generator(seed: int | None) -> OwnGenerator:
-    """Return a generator for a seed. Without one, take a seed from torch's generator."""
+def checked_seed(seed: int | None) -> int:
+    """Return a user's seed. Without one, take a seed from torch's generator."""
     if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
         raise GPNutsError(f"seed must be an integer of at least 0, not {seed!r}.")
-    return OwnGenerator(int(torch.randint(2**62, ()) if seed is None else seed))
+    return int(torch.randint(2**62, ()) if seed is None else seed)
+
+
+def own_generator(seed: int | None) -> OwnGenerator:
+    """Return a generator for a user's seed."""
+    return OwnGenerator(checked_seed(seed))
 
 
 def precision_of(mode: Float64, observations: Values) -> torch.dtype:

@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 
 from gpnuts.errors import GPNutsError
 from gpnuts.modules.numerics import exact_numerics
+from gpnuts.ppl.rerunning import checked_seed
 from gpnuts.ppl.samples import MonteCarloSamples
-from gpnuts.runtime.randomness import numpy_generator
 from gpnuts.variational.guide import Guide, Marginal, Params, sound_draw
 from gpnuts.variational.importance import Draws, Quality
 from gpnuts.variational.objective import Objective
@@ -68,7 +68,7 @@ class VariationalWorld(World):
         """Draw the queries and all latent variables from the guide, as one chain."""
         if not isinstance(num_samples, Integral) or num_samples < 1:
             raise GPNutsError(f"num_samples must be a positive integer, not {num_samples!r}.")
-        values = self._draws.values(num_samples, numpy_generator(seed))
+        values = self._draws.values(num_samples, np.random.default_rng(checked_seed(seed)))
         samples = {
             node: self._as_given(node, torch.from_numpy(x)[None].to(self[node].dtype))
             for node, x in zip(self.guide.queries, values, strict=True)

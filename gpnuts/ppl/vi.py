@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 from gpnuts.errors import GPNutsError, warn
 from gpnuts.modules.numerics import exact_numerics
 from gpnuts.ppl.problem import Program
+from gpnuts.ppl.rerunning import checked_seed
 from gpnuts.ppl.variational_world import VariationalWorld
-from gpnuts.runtime.randomness import OwnGenerator, numpy_generator
+from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.variational.automatic import FlatGuide, Flow, automatic, default_flow
 from gpnuts.variational.frame import starting_frame
 from gpnuts.variational.guide import Delta, Guide, Params
@@ -76,7 +77,7 @@ class VariationalInfer:
                 "Pass optimizer as a function, with the learning rate inside it: "
                 "lambda params: torch.optim.Adam(params, lr=0.01)."
             )
-        rng = numpy_generator(_checked_seed(seed))
+        rng = np.random.default_rng(checked_seed(seed))
         self._device, self._precision = torch.device("cpu"), torch.float64
         self._formats: dict[RVIdentifier, Tensor] = {}
         with torch.inference_mode(False):
@@ -115,8 +116,8 @@ class VariationalInfer:
         """
         objective = Objective(discrepancy_fn, mc_approx, subsample_factor)
         runs = self._runs(num_steps, num_samples, objective, step_callback is not None)
-        if _checked_seed(seed) is not None:
-            self._training.reseed(numpy_generator(seed))
+        if seed is not None:
+            self._training.reseed(np.random.default_rng(checked_seed(seed)))
         with tqdm(total=num_steps, disable=not show_progress_bar) as bar, runs as each_run:
             done = 0
             for losses in each_run:
@@ -290,9 +291,3 @@ class AutoregressiveFlow(ADVI):
     ) -> None:
         self._flow = default_flow if flow is None else flow
         super().__init__(queries, observations, optimizer, learning_rate=learning_rate, seed=seed)
-
-
-def _checked_seed(seed: int | None) -> int | None:
-    if seed is not None and not (isinstance(seed, Integral) and seed >= 0):
-        raise GPNutsError(f"seed must be an integer of at least 0, not {seed!r}.")
-    return seed

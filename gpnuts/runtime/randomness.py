@@ -3,15 +3,9 @@
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 
 from gpnuts.runtime.torch_internals import DispatchMode, Overload, argument_names
-
-
-def numpy_generator(seed: int | None) -> np.random.Generator:
-    """Return a generator for a seed. Without one, take a seed from torch's generator."""
-    return np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
 
 
 class OwnGenerator(DispatchMode):
