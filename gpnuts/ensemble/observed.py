@@ -30,8 +30,10 @@ def keep_observations(model: Any) -> None:
     """Give the hyperposterior of a fitted exact GP the data that its draws belong to."""
     if not (isinstance(model, ExactGP) and hasattr(model, "_select")):
         return
-    found, has_data = model.hyperposterior, model.train_targets is not None
-    if has_data and model.train_targets.numel() and not found.stale and not found.observations:
+    if model.train_targets is None:  # As while GPyTorch copies a model to condition it.
+        return
+    found = model.hyperposterior
+    if model.train_targets.numel() and not found.stale and not found.observations:
         found.observations = Observations(model)
 
 
