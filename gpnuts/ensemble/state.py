@@ -22,6 +22,8 @@ def load_shared(model: Any, state: Mapping[str, Tensor]) -> None:
         key = f"{path}.randn_weights".removeprefix("model.")
         if isinstance(module, RFFKernel) and key in state:  # drawn on first use, so not there yet
             module.register_buffer("randn_weights", state[key].to(module.lengthscale, copy=True))
+    for parameter in model.parameters():  # Inducing points may be a slice of the training inputs.
+        parameter.data = parameter.data.clone()
     transform: Any = getattr(model, "outcome_transform", None) if isinstance(model, Model) else None
     own = transform.state_dict(prefix="outcome_transform.") if transform is not None else {}
     changes = any(key in state and not torch.equal(state[key].to(v), v) for key, v in own.items())

@@ -2,8 +2,10 @@
 
 import gpytorch
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+from botorch.acquisition import UpperConfidenceBound
 from botorch.models import SingleTaskGP
 from botorch.sampling import SobolQMCNormalSampler
 from gpytorch import kernels
@@ -154,9 +156,24 @@ def test_inducing_points_are_placed_by_the_bound_unless_they_are_held():
     assert bounds[False] > bounds[True] + 20
 
 
-def test_placing_leaves_the_data_that_the_points_were_sliced_from():
+def test_placing_and_loading_leave_the_data_that_the_points_were_sliced_from():
     model = fit(sgpr(is_held=False), **SHORT)
-    assert model.train_inputs[0].equal(data(N)[0])
+    restored = gpnuts.load_state_dict(sgpr(is_held=False), model.state_dict())
+    assert all(x.train_inputs[0].equal(data(N)[0]) for x in (model, restored))
+    torch.testing.assert_close(*(moments(x.posterior(data(3)[0])) for x in (model, restored)))
+
+
+@pytest.mark.parametrize("name", ["SGPR", "RFF"])
+def test_compiled_acquisition_and_an_exported_file_predict_the_same(name, tmp_path):
+    model, new = fit(MODELS[name](), **SHORT), data(3)[0]
+    function = UpperConfidenceBound(model, beta=2.0)
+    expected = function(new[:, None])
+    torch.testing.assert_close(gpnuts.compile_acquisition(function)(new[:, None]), expected)
+    gpnuts.export_predictor(model, path := tmp_path / "model.onnx")
+    actual = onnxruntime.InferenceSession(path).run(["mean", "variance"], {"X": new.numpy()})
+    posterior = model.posterior(new)
+    expected = [posterior.mixture_mean, posterior.mixture_variance]
+    torch.testing.assert_close([*map(torch.tensor, actual)], expected, rtol=1e-9, atol=1e-9)
 
 
 def test_rows_beyond_the_dense_limit_fit_and_predict():
