@@ -200,7 +200,12 @@ def _replay_cross(_: Any, left: Tensor, right: Tensor) -> Tensor:
 def _lower_cross(
     program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]
 ) -> Buffer:
-    left, right = map(program.loaded, inputs, shapes)
+    left = program.loaded(inputs[0], shapes[0])
+    if shapes[0][-2] in program.large:  # Vectors then run along the points, not a few columns.
+        *leading, points, columns = range(len(shapes[1]))
+        right = program.store(inputs[1], Buffer(shapes[1], [*leading, columns, points])).__getitem__
+    else:
+        right = program.loaded(inputs[1], shapes[1])
     result, shape = Buffer(op.shape, zeroed=True), op.shape + shapes[0][-1:]
     *batch, i, j, k = indices(shape)
     difference = left((*batch, i, k)) - right((*batch, j, k))

@@ -1,6 +1,7 @@
 """The weighted Gram matrix of a tall matrix, and the low-rank Gaussian density built on it."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ def gram(features: Node, weights: Node) -> Node:
 
 
 def _lower(program: Program, op: Operation, inputs: list[Element], shapes: list[Slots]) -> Buffer:
-    features, weights = map(program.operand, inputs, shapes)
+    features, weights = map(partial(_operand, program), inputs, shapes)
     is_active = features.active or weights.active
     result = Buffer.row_major(op.shape, padded=True, zeroed=True, active=is_active)
     block = scratch(Buffer.row_major((*op.offsets, op.shape[-1]), padded=True))
@@ -109,6 +110,14 @@ def _lower(program: Program, op: Operation, inputs: list[Element], shapes: list[
         call_on_batch(_gram_gradient, batch, both, features.adjoint, weights.adjoint, *shared),
     ]
     return result
+
+
+def _operand(program: Program, element: Element, shape: Slots) -> Buffer:
+    """The routines only add to an adjoint, so they can read an earlier result without a copy."""
+    stored = getattr(element, "__self__", None)
+    if isinstance(stored, Buffer) and stored.order == [*range(len(shape))] and not stored.padded:
+        return stored
+    return program.operand(element, shape)
 
 
 def _rows_from(first: Value, n: Value) -> Value:
