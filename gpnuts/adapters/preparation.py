@@ -15,7 +15,8 @@ from gpnuts.modules.latent.propagation import Factors
 from gpnuts.runtime.threads import blas_threads
 from gpnuts.sampling.modes.climbing import climb
 
-_TRIAL_STEPS, _PLACING_STEPS = 6, 60
+_TRIAL_STEPS = 6
+_PLACING_ROUNDS, _PLACING_STEPS, _PLACED = 5, 40, 1e-3  # They end once each row gains no more.
 _ROUNDS, _STEPS_IN_ROUND, _SETTLED = 6, 6, 0.25  # Rounds end once no coordinate moves further.
 _MOST_SHARPENERS, _NUDGE = 4, 0.5
 
@@ -42,9 +43,12 @@ def prepare(posterior: Posterior, earlier: np.ndarray | None) -> dict[str, Tenso
             point, before = bound.climb(point, _STEPS_IN_ROUND)[1], point
             if abs(point - before)[: posterior.dim].max() < _SETTLED:
                 break
-        if posterior.movable:
+        value, rows = math.inf, sum(term.observations.numel() for term in posterior.terms)
+        for _ in range(_PLACING_ROUNDS if posterior.movable else 0):
             bound.renew_factors(point)
-            point = bound.climb(point, _PLACING_STEPS)[1]
+            last, (value, point) = value, bound.climb(point, _PLACING_STEPS)
+            if not last - value > _PLACED * rows:
+                break
         bound.renew_factors(point)
     for joint in joints:
         joint.gives_bound = False
