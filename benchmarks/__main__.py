@@ -20,6 +20,8 @@ from benchmarks import (
     funnels,
     gpu,
     gradients,
+    latent,
+    low_rank,
     modes,
     ppl,
     real_data,
@@ -47,6 +49,7 @@ SECTIONS = {
         *(candidates.candidates, study.study, ablation.ablation, export.export),
         *(funnels.funnels, modes.modes, calibration.calibration, real_data.real_data),
         variational.variational,
+        *(latent.classifier, latent.held_out, low_rank.sgpr_gradient, low_rank.sgpr_fit),
     )
 }
 

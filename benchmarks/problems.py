@@ -34,3 +34,9 @@ def hartmann(n: int, d: int, seed: int) -> tuple:
     x = np.random.default_rng(seed).random((n, d))
     y = hartmann_at(x)
     return x, (y - y.mean()) / y.std(ddof=1)
+
+
+def labels(n: int, d: int, seed: int) -> tuple:
+    """Return the points of `hartmann`, and 1 for each whose value is above the median, else 0."""
+    x, y = hartmann(n, d, seed)
+    return x, (y > np.median(y)).astype(float)
