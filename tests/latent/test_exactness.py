@@ -148,14 +148,14 @@ def test_the_reference_posterior_of_a_poisson_gp(shared):
         assert posterior.mixture_variance[k].sqrt() == pytest.approx(moments["sd"], rel=0.03)
 
 
-def test_with_gaussian_noise_each_member_is_the_exact_gp():
+def test_with_gaussian_noise_each_member_is_the_exact_gp(hyperposterior):
     rows = torch.rand(30, 2, dtype=torch.float64)
     Y, new = rows.sum(-1, keepdim=True).mul(4).sin(), torch.rand(2, 3, 2, dtype=torch.float64)
     values = {"lengthscale": 0.2 + torch.rand(3, 1, 2), "noise": 0.01 + torch.rand(3, 1) / 10}
 
     def posterior(model, prefix):
         paths = f"{prefix}covar_module.raw_lengthscale", "likelihood.noise_covar.raw_noise"
-        convert(model, dict(zip(paths, values.values(), strict=True)), None)
+        convert(model, dict(zip(paths, values.values(), strict=True)), hyperposterior)
         normal = model.posterior(new, observation_noise=True).distribution
         return normal.mean, normal.covariance_matrix
 
