@@ -88,7 +88,8 @@ CASES = {
 def test_a_tiny_problem_matches_importance_sampling(name):
     make, parameter, given, Y = CASES[name]
     model = Variational(X[:2], make())
-    fit(model, data=(X, Y), num_samples=3000, num_members=100)
+    # Under Laplace noise a member's Gaussian is off by nearly 0.02, so chance must add little.
+    fit(model, data=(X, Y), num_samples=3000, num_members=400 if name == "Laplace" else 100)
     assert model.hyperposterior.diagnostics.backend == "native"
 
     lengthscale, outputscale, f = prior_draws(torch.cat([X, NEW]))
@@ -111,7 +112,9 @@ def test_a_tiny_problem_matches_importance_sampling(name):
 @pytest.mark.parametrize("link", ["probit", pytest.param("logit", marks=pytest.mark.slow)])
 def test_preferences_match_importance_sampling(link):
     pairs = torch.tensor([[1, 0], [3, 2], [3, 4], [4, 3], [3, 4], [3, 0], [1, 2]])
-    likelihood = PairwiseLogitLikelihood() if link == "logit" else None
+    likelihood = None
+    if link == "logit":  # BoTorch cannot build this one with the last pair, of equal points.
+        likelihood, pairs = PairwiseLogitLikelihood(), pairs[:-1]
     model = PairwiseGP(X, pairs, likelihood, kernel())
     fit(model, num_samples=3000, num_members=100)
 
