@@ -39,7 +39,7 @@ def sgpr_gradient() -> str:
             times = [[seconds(gradient) for _ in range(41)][1:] for gradient in gradients]
         cells = [f"{1e3 * statistics.median(x):.3g} ms ({1e3 * max(x):.3g})" for x in times]
         rows.append((f"{n:,}, {m}", *cells, ratio(*map(statistics.median, times[::-1]))))
-    return table(("n, m", "gpnuts", "GPyTorch", "Faster by"), rows)
+    return table(("n, m", "gpnuts", "GPyTorch", "Faster than GPyTorch by"), rows)
 
 
 def whole_fit(n: int) -> tuple[float, int, int]:

@@ -22,7 +22,9 @@ def written(latent, guide, observations, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"mc_approx": SF}, {"discrepancy_fn": bm.vi.kl_forward}], ids=repr
+    "options",
+    [{}, {"mc_approx": SF}, {"discrepancy_fn": bm.vi.kl_forward}],
+    ids=["default", "score function", "forward"],
 )
 def test_a_beta_guide_reaches_the_coins_posterior(options):
     world = fitted(m.coin(), num_samples=8, **options)
