@@ -3,6 +3,7 @@ from pathlib import Path
 import matplotlib
 import pytest
 import torch
+from botorch.acquisition.multi_objective import logei
 
 from gpnuts.hyperposterior import Diagnostics, Hyperposterior, PriorInfo
 from tests.examples import LENGTHSCALE, MEAN, NOISE
@@ -23,6 +24,13 @@ def shared():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_extension_build(request, monkeypatch):
+    """BoTorch's hypervolume acquisitions would compile C++ for a minute."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(logei, "_load_attempted", True)
 
 
 @pytest.fixture

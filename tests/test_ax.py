@@ -31,7 +31,6 @@ from ax.generation_strategy.generator_spec import GeneratorSpec
 from ax.generators.torch.botorch_modular.surrogate import Surrogate, SurrogateSpec
 from ax.generators.torch.botorch_modular.utils import ModelConfig
 from botorch.acquisition import qKnowledgeGradient
-from botorch.acquisition.multi_objective import logei
 from botorch.models import PairwiseGP
 from botorch.models.transforms import Bilog, Log
 
@@ -140,7 +139,7 @@ print(client._generation_strategy.adapter.generator.acquisition_class.__name__)
     assert run.stdout.split() == ["True", "4", "14", "CompiledAcquisition"], run.stderr
 
 
-@pytest.mark.parametrize("objective", ["a", "a, b"])
+@pytest.mark.parametrize("objective", ["a", pytest.param("a, b", marks=pytest.mark.slow)])
 def test_each_trial_is_compiled_and_starts_from_its_metrics_last_fit(objective, monkeypatch):
     client, fits, evaluators = use_gpnuts(started(objective=objective), **BRIEF), [], set()
     evaluate = _Evaluator._evaluate
@@ -160,8 +159,7 @@ def test_each_trial_is_compiled_and_starts_from_its_metrics_last_fit(objective, 
     assert len(evaluators) == 2 and not any(each._is_refused for each in evaluators)
 
 
-def test_several_objectives_and_a_categorical_parameter(monkeypatch):
-    monkeypatch.setattr(logei, "_load_attempted", True)  # else it compiles C++ for minutes
+def test_several_objectives_and_a_categorical_parameter():
     parameters = [*RANGES, ChoiceParameterConfig("colour", COLOURS, "str", is_ordered=False)]
     client = use_gpnuts(started(parameters, "a, b", extra={"colour": COLOURS}), **BRIEF)
     models = next_model(client).models

@@ -14,6 +14,7 @@ from gpnuts.errors import GPNutsError, import_extra
 from gpnuts.runtime.randomness import OwnGenerator
 from gpnuts.variational.guide import Delta, Draw, Params
 from gpnuts.world import FlatPotential, RVIdentifier, World, param
+from gpnuts.world.densities import keeping_validation
 from gpnuts.world.supports import bijection
 from gpnuts.world.world import Values
 
@@ -51,9 +52,15 @@ class _Layers(nn.Module):
         return y, log_jacobian.sum()
 
 
+def import_zuko() -> Any:
+    """Importing it turns off the argument checks of all distributions, which this undoes."""
+    with keeping_validation():
+        return import_extra("zuko", "vi")
+
+
 def default_flow(dim: int) -> nn.Module:
     """Return three masked autoregressive layers, which start as the identity."""
-    zuko = import_extra("zuko", "vi")
+    zuko = import_zuko()
     width = min(max(2 * dim, MIN_HIDDEN), MAX_HIDDEN)
     # A smooth activation keeps the gradient continuous, for NUTS in the flow's coordinates.
     flow = zuko.flows.MAF(dim, transforms=3, hidden_features=(width, width), activation=nn.SiLU)

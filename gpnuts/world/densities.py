@@ -1,7 +1,8 @@
 """Log densities that never raise at a bad point: they are not finite there instead."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -122,5 +123,16 @@ def _normal_log_density(normal: Any, value: Tensor) -> Tensor:
     return gaussian_log_density(normal.covariance_matrix, value - normal.loc)
 
 
-without_validation = Override(Distribution, "_validate_args", False)
+_VALIDATES = "_validate_args"
+without_validation = Override(Distribution, _VALIDATES, False)
 """Turns off the argument checks of `torch.distributions`, which branch on sampled values."""
+
+
+@contextmanager
+def keeping_validation() -> Iterator[None]:
+    """Put the default for those checks back as it was, whatever the code inside sets it to."""
+    before = vars(Distribution)[_VALIDATES]
+    try:
+        yield
+    finally:
+        setattr(Distribution, _VALIDATES, before)

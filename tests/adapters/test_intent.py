@@ -67,7 +67,7 @@ def with_outliers(units=1.0):
     return RobustRelevancePursuitSingleTaskGP(x, units * y)
 
 
-@pytest.mark.parametrize("units", [1.0, 1000.0])
+@pytest.mark.parametrize("units", [pytest.param(1.0, marks=pytest.mark.slow), 1000.0])
 def test_a_fresh_robust_model_finds_its_outliers(units):
     model, truth = fit(with_outliers(units)), units * torch.sin(6 * GRID)
     assert rmse(model, truth) < 0.05 * units

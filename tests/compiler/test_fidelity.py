@@ -34,6 +34,7 @@ def ski(size=100, d=1):
     return GP(*data(80, d), gk.ScaleKernel(gk.GridInterpolationKernel(gk.RBFKernel(), size, d)))
 
 
+@pytest.mark.slow
 def test_a_factorisation_that_needs_jitter_stays_native():
     name = "covar_module.base_kernel.base_kernel.lengthscale"
     native, eager = (fit(sgpr(), backend=b, num_samples=400) for b in ("auto", "eager"))

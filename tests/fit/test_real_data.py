@@ -19,6 +19,7 @@ slow = pytest.mark.slow
         pytest.param("concrete", "scaled", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_it_converges_and_predicts_about_as_well_as_map_or_better(shared, name, units):
     row = real_data.compare(shared / "data", name, units)
     assert row["min ESS"] >= 64
@@ -38,6 +39,7 @@ def test_it_finds_the_year_in_co2(shared, units, months):
     assert (years - 1).abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_line_far_from_its_origin_does_not_hide_the_year(shared):
     rows = real_data.split(shared / "data", "mauna_loa_co2")[0][:200]
     model = fit(GP(rows[:, :1], rows[:, 1:], LinearKernel() + ScaleKernel(PeriodicKernel())))

@@ -120,6 +120,7 @@ def test_a_discrete_family_is_observed(name):
     assert_mean(samples[p()] ** 2, weights @ grid**2)
 
 
+@pytest.mark.slow
 def test_an_observation_bounds_the_variable_that_its_support_depends_on():
     # Pareto.log_prob is finite below its scale. The posterior is proportional to s^4 on (0, 2).
     scale = bm.random_variable(lambda: dist.Uniform(0.0, 5.0))
@@ -129,6 +130,7 @@ def test_an_observation_bounds_the_variable_that_its_support_depends_on():
     assert_mean(draws, 2 * 5 / 6)
 
 
+@pytest.mark.slow
 def test_a_start_is_found_when_a_bound_must_reach_distant_data():
     limit = bm.random_variable(lambda: dist.Pareto(1.0, 3.0))
     y = variable(lambda: dist.Uniform(0.0, limit()))

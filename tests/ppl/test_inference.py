@@ -221,6 +221,7 @@ def test_a_failed_factorisation_is_a_divergence(nnc_compile):
     assert samples[correlation()].abs().max() < 1
 
 
+@pytest.mark.slow
 def test_python_that_branches_on_a_value_falls_back_and_stays_right():
     x = bm.random_variable(lambda: dist.Normal(0.0, 1.0))
     folded = variable(lambda: dist.Normal(x() if x() > 0 else 0 * x(), 1.0))

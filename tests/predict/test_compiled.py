@@ -147,6 +147,12 @@ def test_lists(name, with_map, check):
     check(build(model), rand(3, q, D, seed=7))
 
 
+@pytest.mark.slow
+def test_hypervolume_equals_botorchs_own_extension(check):
+    model = ModelListGP(fitted("normalize")[0], fitted("stock", seed=9)[0])
+    check(hypervolume(model), rand(3, 1, D, seed=7))
+
+
 def test_float32(check):
     check(bo.LogExpectedImprovement(fitted("stock")[0].float(), 2.5), rand(4, 1, D).float(), 1e-4)
 

@@ -74,6 +74,7 @@ def test_fifty_warm_starts_leave_a_mode_that_fades_without_moving(multimodal):
             assert (np.sign(result.positions) == np.sign(log_odds)).all()
 
 
+@pytest.mark.slow
 def test_fifty_warm_starts_of_a_gp_end_at_the_cold_posterior():
     # The first rows hide the second input's fast wave, which the later ones reveal.
     inputs, outcomes = wave(65, 3)

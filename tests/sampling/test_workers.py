@@ -134,6 +134,7 @@ class Fatal(Executor):
         return self._executor.submit(die_once, self._marker, function, *arguments)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_local_draws_even_if_a_worker_dies(tmp_path):
     distributed = pytest.importorskip("distributed")
     local, local_eager = fit_with_a_lambda(), run(normal(), backend="eager")
@@ -164,6 +165,7 @@ print(len(function.signatures), sum(function.stats.cache_hits.values()))
 """
 
 
+@pytest.mark.slow
 def test_the_kernel_survives_a_corrupt_or_unusable_cache(tmp_path):
     def load(cache):
         """Return how many versions a new process has, and how many came from the disk."""

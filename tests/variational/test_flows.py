@@ -5,14 +5,15 @@ import functools
 import pytest
 import torch
 import torch.distributions as dist
-import zuko
 
 import gpnuts.ppl as bm
 from gpnuts import GPNutsError, GPNutsWarning
+from gpnuts.variational.automatic import import_zuko
 from tests.ppl.programs import assert_mean
 from tests.variational import models as m
 from tests.variational.models import BANANA, across, bend, fitted, unconverged, variable
 
+zuko = import_zuko()
 FLOW_RUN = {"num_steps": 10_000, "rates": (0.003, 0.001), "num_samples": 32}
 
 
@@ -128,3 +129,9 @@ def test_a_users_flow_is_compiled_and_left_as_it_was():
     torch.testing.assert_close(flow.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(GPNutsError, match="features=1"):
         bm.vi.AutoregressiveFlow([m.bias()], {}, flow=flow)
+
+
+def test_a_flow_leaves_the_checks_of_distributions_on():
+    bm.vi.AutoregressiveFlow([m.bias()], {})
+    with pytest.raises(ValueError, match="scale"):
+        dist.Normal(0.0, -1.0)

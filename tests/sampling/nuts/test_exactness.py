@@ -108,6 +108,7 @@ def test_one_transition_leaves_a_million_exact_draws_invariant(skewed, step_size
 
 
 @pytest.mark.parametrize("bug", PLANTED_BUGS)
+@pytest.mark.slow
 def test_invariance_fails_with_a_planted_bug(bug):
     assert invariance(True, 0.4, 5, bug)[0] > 2 * MAX_Z
 
