@@ -187,7 +187,10 @@ class Tuner:
         if steps:
             seen.append(stacked((yield from self._settle(steps - sum(sizes)))))
         if has_several and is_adaptive:
-            length = warmup.TEMPERED_PER_COORDINATE * self._potential.dim
+            length = min(  # A search that has found few modes is likely to have missed few.
+                warmup.TEMPERED_PER_COORDINATE * self._potential.dim,
+                warmup.TEMPERED_PER_MODE * (len(modes) - 1),
+            )
             yield from self.learn_modes(np.hstack(seen), length, [x.position for x in modes])
 
     def _resume(

@@ -24,7 +24,7 @@ WHITE_STEP = 0.6
 TEMPERED_POWER = 0.6  # Of the density. It lowers the barriers between modes by as much.
 TEMPERED_DEPTH = 4
 TEMPERED_STEPS = (64, 600)  # The fewest and the most.
-TEMPERED_PER_COORDINATE, TEMPERED_PER_LAG = 12, 8
+TEMPERED_PER_COORDINATE, TEMPERED_PER_MODE, TEMPERED_PER_LAG = 12, 80, 8
 WEIGHING_STEPS = 24
 
 MINOR_MODE_GAP = 3.0  # In log mass, over and above the spread of the log density.
