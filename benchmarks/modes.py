@@ -8,7 +8,7 @@ import numpy as np
 import gpnuts
 from benchmarks.measure import table
 from benchmarks.posteriors import EACH, KINDS, compared, problem_of
-from benchmarks.tempering import references
+from benchmarks.references import references
 from gpnuts.sampling import Options, Problem, sample
 
 HELD_OUT, SEEDS = range(1, EACH, 2), range(5)

@@ -1,30 +1,23 @@
-"""Reference moments by parallel tempering, with none of gpnuts's search, warm-up or NUTS.
+"""Reference draws by parallel tempering, with none of gpnuts's search, warm-up or NUTS.
 
 The likelihood alone is tempered, each replica moves by plain HMC and Metropolis steps, and the
 ladder is tuned to equal swap rates (Syed, Bouchard-Côté, Deligiannidis and Doucet,
 arXiv:1905.02939).
-
-    python -m benchmarks.tempering    # Computes those that references.json lacks.
 """
 
-import json
-import warnings
-from itertools import product
-from pathlib import Path
+from collections.abc import Iterator
 
 import numba
 import numpy as np
 import torch
 
-from benchmarks.posteriors import EACH, KINDS, Generator, compared, problem_of
+from benchmarks.posteriors import Generator, compared
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.sampling import Problem, finite_start
 from gpnuts.sampling.evidence import recentred
 from gpnuts.sampling.nuts.kernel import call
 
-REFERENCES = Path(__file__).with_name("references.json")
 REPLICAS, NUDGES, SWEEPS, MAX_SWEEPS = 12, 12, 1500, 12_000
-AGREEMENT = 0.2  # Between the means of two independent runs, in standard deviations.
 
 
 @numba.njit(nogil=True)
@@ -118,8 +111,8 @@ class Ladder:
         return self.draws
 
 
-def reference(problem: Problem) -> dict:
-    """Run two ladders until they agree, or for as long as is allowed."""
+def pairs_of_runs(problem: Problem) -> Iterator[np.ndarray]:
+    """Yield `[scalar, run, draw]` from two ladders, after ever more sweeps."""
     plain = problem
     if problem.hierarchy:
         plain = recentred(problem, np.zeros((2, len(problem.hierarchy.indices))))
@@ -132,28 +125,8 @@ def reference(problem: Problem) -> dict:
     start, length = finite_start(plain.density, plain.starts), SWEEPS
     potential = compile_density(tempered, np.r_[start, 1], "native")
     ladders = [Ladder(potential, start, seed) for seed in range(2)]
-    while True:
+    while length <= MAX_SWEEPS:
         draws = np.stack([ladder.extend(length)[:: length // SWEEPS] for ladder in ladders])
         reports = potential.reports(draws.reshape(2 * SWEEPS, -1))
-        values = compared(problem, [x.reshape(2, SWEEPS, *x.shape[1:]) for x in reports])
-        mean, sd = values.mean((1, 2)), values.std((1, 2))
-        gap = (np.ptp(values.mean(2), axis=1) / sd).max()
-        if gap < AGREEMENT or (length := 2 * length) > MAX_SWEEPS:
-            found = {"mean": mean, "sd": sd, "gap": gap}
-            return {name: np.round(x, 4).tolist() for name, x in found.items()}
-
-
-def references() -> dict[str, dict]:
-    """By kind and number: each quantity's `mean` and `sd`, and the `gap` between the two runs."""
-    return json.loads(REFERENCES.read_text()) if REFERENCES.exists() else {}
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    known = references()
-    for number, kind in product(range(EACH), KINDS):
-        if (name := f"{kind} {number}") not in known:
-            known[name] = reference(problem_of(kind, number))
-            print(name, known[name]["gap"], flush=True)
-            lines = (f"{json.dumps(key)}: {json.dumps(known[key])}" for key in sorted(known))
-            REFERENCES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        yield compared(problem, [x.reshape(2, SWEEPS, *x.shape[1:]) for x in reports])
+        length *= 2

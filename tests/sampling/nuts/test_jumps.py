@@ -14,7 +14,7 @@ from gpytorch.priors import LogNormalPrior
 import gpnuts
 from benchmarks.modes import judge
 from benchmarks.posteriors import problem_of
-from benchmarks.tempering import references
+from benchmarks.references import references
 from gpnuts.compiler import Potential, compile_density
 from gpnuts.sampling.nuts import kernel, warmup
 from gpnuts.sampling.nuts.jumps import Jumps, estimate_jumps
