@@ -146,4 +146,5 @@ def _log_mass_of_counts(distribution: Any, lower: Tensor | None, upper: Tensor |
         return _log_complement(below)
     is_far = below > -_FAR_TAIL  # Then rounding in the sum would swamp what remains.
     near = _log_complement(below.clamp(max=-_FAR_TAIL))
-    return total(first, first + _FAR_TERMS).where(is_far, near)
+    # A tail that takes until `first` to become small may take as long again to become negligible.
+    return total(first, 2 * first + _FAR_TERMS).where(is_far, near)

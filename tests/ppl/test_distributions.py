@@ -136,3 +136,11 @@ def test_a_flat_prior_is_not_normalised_by_bounds_that_vary():
 def test_a_misused_distribution(make, message):
     with pytest.raises(GPNutsError, match=message):
         make()
+
+
+def test_the_far_tail_of_large_counts_has_its_whole_mass():
+    for base, oracle, lower in (
+        (dist.Poisson(number(1e4)), stats.poisson(1e4), 10_600),
+        (dist.Geometric(number(0.01)), stats.geom(0.01, loc=-1), 2000),
+    ):
+        assert bm.Truncated(base, lower).log_mass == pytest.approx(oracle.logsf(lower - 1))
