@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, each of the tests' many processes would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow benchmark
 
