@@ -9,7 +9,6 @@ import weakref
 import arviz as az
 import cloudpickle
 import gpytorch
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -25,6 +24,7 @@ import gpnuts
 from gpnuts import GPNutsError, GPNutsWarning
 from gpnuts.ensemble import convert, observed
 from gpnuts.hyperposterior import Hyperposterior
+from tests.arviz_versions import IS_VERSION_1, loo_of_each, predictive_plots
 from tests.consumers.kinds import KINDS
 from tests.ensemble import zoo
 from tests.examples import BRIEF, ignore_mixing, sine_data
@@ -168,8 +168,7 @@ def refitted_scores(X, Y, rows):
 @pytest.mark.parametrize("step", [10, pytest.param(1, marks=pytest.mark.slow)])
 def test_loo_equals_actual_refits(waves, step):
     X, Y, model = waves
-    loo = az.loo(model.hyperposterior.to_inference_data(), pointwise=True)
-    each = loo["loo_i"] if az.__version__.startswith("0.") else loo.elpd_i
+    each = loo_of_each(model.hyperposterior.to_inference_data())
     np.testing.assert_allclose(each[::step], refitted_scores(X, Y, range(0, 30, step)), atol=0.1)
 
 
@@ -227,21 +226,18 @@ def test_a_prior_that_cannot_be_simulated_is_named():
     assert not hasattr(data, "prior_predictive")
 
 
-@pytest.mark.skipif(not az.__version__.startswith("0."), reason="ArviZ 1 has other plots")
 def test_arviz_draws_its_predictive_plots_and_finds_the_model_calibrated(waves):
     _, Y, model = waves
     before = torch.get_rng_state()
     data = model.hyperposterior.to_inference_data(posterior_predictive=True, prior=True, seed=0)
     assert torch.equal(before, torch.get_rng_state())
     np.testing.assert_allclose(data.observed_data["y"], Y[:, 0])
-    assert stats.kstest(az.loo_pit(data, y="y"), "uniform").pvalue > 0.05
-    for group in "posterior", "prior":
-        assert len(az.plot_ppc(data, group=group, num_pp_samples=5).lines) > 5
-    assert az.plot_loo_pit(data, y="y", n_unif=5).lines
-    plt.close("all")
+    levels = az.loo_pit(data)["y"] if IS_VERSION_1 else az.loo_pit(data, y="y")
+    assert stats.kstest(levels, "uniform").pvalue > 0.05
+    assert all(axes.lines for axes in predictive_plots(data, "y"))
 
 
-@pytest.mark.skipif(not az.__version__.startswith("0."), reason="ArviZ 1 has other functions")
+@pytest.mark.skipif(IS_VERSION_1, reason="ArviZ 1 has other functions")
 def test_one_output_of_several_can_be_checked():
     X, Y = zoo.data(m=2)
     model = fit(SingleTaskGP(X, Y))

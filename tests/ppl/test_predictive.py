@@ -1,7 +1,6 @@
 """Simulation and ArviZ data of programs, against closed forms."""
 
 import arviz as az
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ from scipy import stats
 
 import gpnuts.ppl as bm
 from gpnuts import GPNutsError, GPNutsWarning
+from tests.arviz_versions import loo_of_each, predictive_plots
 from tests.ppl.programs import assert_mean, assert_same_distribution, infer, variable
 
 Y = torch.tensor(np.random.default_rng(0).normal(1, 1, 12), dtype=torch.float32)
@@ -44,10 +44,10 @@ def samples():
 def test_loo_is_what_refits_without_each_row_predict(samples):
     exact = stats.norm((Y.sum() - Y) / 12, np.sqrt(1 + 1 / 12)).logpdf(Y)
     data = samples.to_inference_data()
-    np.testing.assert_allclose(az.loo(data, pointwise=True).loo_i, exact, atol=0.04)
+    np.testing.assert_allclose(loo_of_each(data), exact, atol=0.04)
     np.testing.assert_array_equal(data.observed_data["y()"], Y)
     rows = infer([mu()], {row(i): x for i, x in enumerate(Y)}, 2000).to_inference_data()
-    np.testing.assert_allclose(az.loo(rows, pointwise=True).loo_i, exact, atol=0.04)
+    np.testing.assert_allclose(loo_of_each(rows), exact, atol=0.04)
     assert rows.observed_data["row"].sel(row_dim_0="row(3,)") == Y[3].item()
     wide = infer([mu()], {variable(lambda: dist.Normal(mu(), 4.0)): Y}).to_inference_data()
     assert list(az.compare({"wide": wide, "rows": rows}).index) == ["rows", "wide"]
@@ -74,11 +74,7 @@ def test_predictive_groups_and_arviz_plots(samples):
     assert_mean((data.posterior_predictive["y()"] - MEAN.item()) ** 2, 1 + VARIANCE)
     assert_mean(data.prior["doubled()"] ** 2, 4.0)
     assert_mean(data.prior_predictive["y()"].mean("y()_dim_0") ** 2, 1 + 1 / 12)
-    for group in "posterior", "prior":
-        assert az.plot_ppc(data, group=group, num_pp_samples=5).lines
-    assert az.plot_loo_pit(data, y="y()", n_unif=5).lines
-    assert az.plot_dist_comparison(data).size == 3
-    plt.close("all")
+    assert all(axes.lines for axes in predictive_plots(data, "y()"))
 
 
 def test_simulating_uses_latent_variables_that_were_not_queried(samples):
