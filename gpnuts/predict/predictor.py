@@ -21,6 +21,7 @@ from gpnuts.modules.latent.kinds import prior_of
 from gpnuts.modules.shapes import concatenate, expand_batch
 from gpnuts.predict.deferred import deferred_matrices
 from gpnuts.predict.mapping import Call, Members
+from gpnuts.runtime.garbage import note_allocation
 
 # Test points are taken at most this many at a time, and the covariance of more is deferred.
 CHUNK = 512
@@ -98,6 +99,7 @@ class Predictor:
             covariance = covariance.where(seen & seen.mT, identity)
             residual = residual.masked_fill(is_missing, 0.0)
         self.root = psd_safe_cholesky(covariance)
+        note_allocation(self.root.nbytes)
         self.rank = self.root.dim() - 2
         columns, unfold = self._fold(residual.unsqueeze(-2))
         self.weights = [unfold(torch.cholesky_solve(columns.mT, self.root).mT)]

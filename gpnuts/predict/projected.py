@@ -12,6 +12,7 @@ from gpnuts.modules.dense import keeping_structure
 from gpnuts.modules.low_rank import low_rank_moments
 from gpnuts.predict.mapping import Call, Members
 from gpnuts.predict.predictor import Blocks, Predictor
+from gpnuts.runtime.garbage import note_allocation
 
 _MAX_ELEMENTS = 2**22  # Of the features that are held at a time.
 _ROUNDING = 1e-14
@@ -48,6 +49,7 @@ class ProjectedPredictor(Predictor):
         root, mean = psd_safe_cholesky(identity - covariance).mT, pulls @ covariance
         self.root, mean = (root, mean) if basis is None else (root @ basis, mean @ basis)
         self.weights = [mean]
+        note_allocation(self.root.nbytes)
 
     def _whiten(self, rows: Tensor) -> Tensor:
         return rows @ self.root.mT

@@ -13,6 +13,7 @@ from gpnuts.compiler.native.memory import Layout, Memory
 from gpnuts.compiler.primitives import PRIMITIVES
 from gpnuts.compiler.structure import Recording, Structure
 from gpnuts.compiler.trace.aot import scalar_gradients
+from gpnuts.runtime.garbage import note_allocation
 
 _BUILDING = threading.Lock()  # All programs share one table of expressions.
 
@@ -59,6 +60,7 @@ class Native:
         try:
             return self._idle.pop()
         except IndexError:
+            note_allocation(self.bytes_per_caller)
             memory = Memory(self._layout, *self._sizes)
         for node, place in self._binary.constants.items():
             memory.array(place)[...] = self.recording.constants[node]
