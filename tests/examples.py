@@ -13,6 +13,11 @@ BRIEF = {"num_samples": 16, "warmup_steps": 40, "num_members": 4, "disable_progb
 ignore_mixing = pytest.mark.filterwarnings("ignore::gpnuts.errors.GPNutsWarning")
 
 
+def mostly_slow(cases, step=4):
+    """Every `step`-th case runs in the quick tests, and the others in the slow ones."""
+    return [pytest.param(x, marks=pytest.mark.slow) if k % step else x for k, x in enumerate(cases)]
+
+
 def sine_data(n, d):
     """Only the first input matters."""
     X = torch.rand(n, d, dtype=torch.float64)

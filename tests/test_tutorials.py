@@ -7,8 +7,9 @@ import nbclient
 import nbformat
 import pytest
 
+from tests.examples import mostly_slow
+
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "tutorials").glob("*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 # BoTorch's hypervolume acquisitions would compile C++ for minutes.
 NO_CXX_BUILD = "import botorch.acquisition.multi_objective.logei as m; m._load_attempted = True"
@@ -23,7 +24,7 @@ def printed(notebook):
     return "".join(out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", mostly_slow(NOTEBOOKS), ids=lambda path: path.stem)
 def test_runs_in_quick_mode_without_leaving_the_native_backend(path, monkeypatch, tmp_path):
     monkeypatch.setenv("GPNUTS_QUICK", "1")
     notebook = nbformat.read(path, as_version=4)
@@ -33,7 +34,7 @@ def test_runs_in_quick_mode_without_leaving_the_native_backend(path, monkeypatch
     assert "on eager" not in printed(notebook)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_is_stored_as_one_whole_run_without_local_paths(path):
     notebook = nbformat.read(path, as_version=4)
     counts = [cell.execution_count for cell in code_cells(notebook)]

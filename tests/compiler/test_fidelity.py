@@ -14,6 +14,7 @@ from gpnuts import GPNutsError, GPNutsWarning
 from gpnuts.compiler.backends.eager import Eager
 from gpnuts.world import FlatPotential
 from tests.compiler.test_backends import call
+from tests.examples import mostly_slow
 from tests.fit.catalogue import BOTORCH_MODELS, KERNELS, MEANS, USERS_MODELS
 from tests.fit.oracles import fit, fresh, holding, log_likelihood
 from tests.fit.parts import GP, add_parameter, data
@@ -200,7 +201,7 @@ ZOO = (
 )
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", mostly_slow(ZOO))
 def test_auto_equals_eager_across_the_prior(name):
     model = fresh(ZOO[name])
     auto, eager = (gpnuts.compile_potential(model, backend) for backend in ("auto", "eager"))

@@ -49,6 +49,7 @@ def check_in_new_process(cache, sizes):
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in cache.iterdir()}
 
 
+@pytest.mark.slow
 def test_the_next_process_compiles_nothing(tmp_path):
     first = check_in_new_process(tmp_path, [D])
     assert len(first) >= len(MODELS)

@@ -16,6 +16,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 from gpytorch.kernels.keops.keops_kernel import KeOpsKernel
 
 from gpnuts import GPNutsError
+from tests.examples import mostly_slow
 from tests.fit.catalogue import (
     BOTORCH_MODELS,
     KERNELS,
@@ -108,7 +109,7 @@ def test_it_is_refused_by_name(cls):
     assert type(model) is kind
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("name", mostly_slow(BUILDERS))
 def test_it_is_native_and_right(name, request):
     if name == "NewtonGirardAdditiveKernel":  # GPyTorch sums it in the default dtype.
         request.addfinalizer(functools.partial(torch.set_default_dtype, torch.get_default_dtype()))

@@ -13,7 +13,10 @@ def saas(n=9, d=3, device="cpu"):
     return gpnuts.SaasGP(x, (5 * x[:, :1]).sin() + 0.1 * torch.randn_like(x[:, :1]))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)],
+)
 def test_inductor_equals_native_and_fits(device):
     model = saas(device=device)
     native, compiled = (gpnuts.compile_potential(model, name) for name in ("native", "inductor"))
