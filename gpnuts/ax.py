@@ -41,10 +41,11 @@ from ax.generators.torch.botorch_modular.generator import BoTorchGenerator  # no
 from ax.storage import botorch_modular_registry as registry  # noqa: E402
 
 # Ax copies and stores its options, which a model or a pool of workers would not survive.
+# It brings the data itself.
 SAMPLER_OPTIONS = tuple(
     name
     for name in inspect.signature(fit_fully_bayesian).parameters
-    if name not in ("model", "warm_start", "executor")
+    if name not in ("model", "data", "warm_start", "executor")
 )
 
 
@@ -199,7 +200,8 @@ def use_gpnuts(
         model_class: A class of this module, or the class that it stands for. `None`: the
             counterpart of the model that Ax would use.
         model_options: Keywords for the model, such as `{"use_input_warping": True}`.
-        **sampler_options: Keywords of `fit_fully_bayesian`, but `warm_start` and `executor`.
+        **sampler_options: Keywords of `fit_fully_bayesian`, but `data`, `warm_start` and
+            `executor`.
 
     Returns:
         The client.

@@ -13,9 +13,9 @@ BRIEF = {"num_samples": 16, "warmup_steps": 40, "num_members": 4, "disable_progb
 ignore_mixing = pytest.mark.filterwarnings("ignore::gpnuts.errors.GPNutsWarning")
 
 
-def mostly_slow(cases, step=4):
-    """Every `step`-th case runs in the quick tests, and the others in the slow ones."""
-    return [pytest.param(x, marks=pytest.mark.slow) if k % step else x for k, x in enumerate(cases)]
+def mostly_slow(cases):
+    """Every fourth case runs in the quick tests, and the others in the slow ones."""
+    return [pytest.param(x, marks=pytest.mark.slow) if k % 4 else x for k, x in enumerate(cases)]
 
 
 def sine_data(n, d):

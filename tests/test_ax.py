@@ -382,6 +382,7 @@ def test_predictions_under_an_outcome_transform_are_the_mixtures(transform, obje
         ({"num_members": 0}, "num_members"),
         ({"backend": "jax"}, "backend"),
         ({"executor": object()}, "executor"),
+        ({"data": ([0.0], [0.0])}, "does not take data"),
         ({"model_class": PairwiseGP}, "PairwiseGP"),
     ],
 )

@@ -126,7 +126,7 @@ class Posterior:
 
     def values_at(self, position: Tensor) -> Values:
         """Undo `position`, without running the model on its data."""
-        world = WorldAtPosition(self.potential, position, None)
+        world = WorldAtPosition(self.potential, position)
         with without_validation:
             for node in self.nodes.values():
                 world.call(node)
@@ -159,6 +159,7 @@ class Posterior:
         slow, *fast = (self.position(scale).numpy() for scale in scales)
         probes = starts.probes(slow, *fast)
         indices = self.potential.find_funnels(torch.tensor(guesses[0]))
+        hierarchy = Hierarchy(indices, self.density, self.potential.sighting) if indices else None
         return Problem(
             self.density,
             np.vstack([guesses, *(x for x in fast if (x != slow).any()), probes]),
@@ -166,9 +167,7 @@ class Posterior:
             warm,
             device,
             multimodal=bool(self._cyclic()),
-            hierarchy=Hierarchy(indices, self.density, self.potential.sighting)
-            if indices
-            else None,
+            hierarchy=hierarchy,
             num_probes=len(probes),
             has_ample_data=self._rows() >= MANY_ROWS,
         )

@@ -59,11 +59,8 @@ def install(
 
 def select(model: Any, mixin: type, positions: Tensor) -> None:
     """Choose other members. A sampled parameter that the user has set to one value keeps it."""
-    hyperposterior, added_rows, given_noise = (
-        model.hyperposterior,
-        model._added_rows,
-        one_given_noise(model),
-    )
+    hyperposterior, added_rows = model.hyperposterior, model._added_rows
+    given_noise = one_given_noise(model)
     values = at_positions(hyperposterior.raw_draws, positions)
     for path, current in member_values(named_tensors(model), original_values(model)).items():
         if path in values and (current == current[0]).all():
@@ -81,10 +78,8 @@ def select(model: Any, mixin: type, positions: Tensor) -> None:
 
 def restore(model: Any, mixin: type, saved: Saved) -> None:
     """Make a model the ensemble that was saved. It keeps its own data."""
-    originals, size = (
-        saved.payload["unfitted"],
-        len(next(iter(saved.hyperposterior.members.values()))),
-    )
+    originals = saved.payload["unfitted"]
+    size = len(next(iter(saved.hyperposterior.members.values())))
     for path, original in originals.items():
         if path not in saved.tensors or saved.tensors[path].numel() != size * original.numel():
             raise mismatch(f"it lacks {path} for its {size} members")

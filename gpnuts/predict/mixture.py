@@ -13,6 +13,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
+from gpnuts.modules.dense import is_interleaved
 from gpnuts.predict import quadrature
 from gpnuts.predict.unclamped import unclamped
 
@@ -153,7 +154,8 @@ def _members_last(distribution: MultivariateNormal, layout: MemberLayout) -> Mul
     mean = torch.movedim(distribution.mean, rank - 1 - data_rank, rank - 1)
     covariance = distribution.lazy_covariance_matrix.permute(*order, rank, rank + 1)
     if isinstance(distribution, MultitaskMultivariateNormal):
-        return MultitaskMultivariateNormal(mean, covariance, interleaved=distribution._interleaved)
+        interleaved = is_interleaved(distribution)
+        return MultitaskMultivariateNormal(mean, covariance, interleaved=interleaved)
     return MultivariateNormal(mean, covariance)
 
 

@@ -47,10 +47,8 @@ def _control_groups(controller: str) -> Iterator[Path]:
     for line in _words(ROOT / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):  # Version 2 names none.
-            mount, own = (
-                ROOT / "sys/fs/cgroup" / (controllers and controller),
-                Path(path.strip("/")),
-            )
+            mount = ROOT / "sys/fs/cgroup" / (controllers and controller)
+            own = Path(path.strip("/"))
             yield from (mount / folder for folder in (own, *own.parents))
 
 

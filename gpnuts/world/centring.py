@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution, constraints
 
-from gpnuts.world.densities import DenseNormal
+from gpnuts.world.densities import DenseNormal, is_gpytorch_normal
 from gpnuts.world.supports import hides_its_support
 
 
@@ -34,9 +34,8 @@ def spread_of(distribution: Any) -> Spread | None:
     """Return `None` for a family that is unknown, or whose width on those coordinates is fixed."""
     if hasattr(distribution, "unconstrained_spread"):
         return distribution.unconstrained_spread()
-    if isinstance(
-        distribution, distributions.Independent | distributions.LogNormal
-    ) or hides_its_support(distribution):
+    wrappers = distributions.Independent | distributions.LogNormal
+    if isinstance(distribution, wrappers) or hides_its_support(distribution):
         return spread_of(distribution.base_dist)
     if isinstance(distribution, distributions.InverseGamma):
         gamma = spread_of(distribution.base_dist)
@@ -95,7 +94,7 @@ def _solve(lower: Tensor, vector: Tensor) -> Tensor:
 
 def _covariance_root(distribution: Distribution) -> Tensor | None:
     normal: Any = distribution
-    if isinstance(normal, DenseNormal) or hasattr(type(normal), "lazy_covariance_matrix"):
+    if isinstance(normal, DenseNormal) or is_gpytorch_normal(normal):
         is_vector = len(normal.event_shape) == 1
         return torch.linalg.cholesky(normal.covariance_matrix) if is_vector else None
     return normal.scale_tril if isinstance(normal, distributions.MultivariateNormal) else None

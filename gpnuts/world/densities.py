@@ -102,9 +102,14 @@ def parameter_of(distribution: Distribution) -> Tensor:
     return torch.empty(())
 
 
+def is_gpytorch_normal(distribution: Distribution) -> bool:
+    """Whether it is GPyTorch's multivariate normal, found without importing that library."""
+    return hasattr(type(distribution), "lazy_covariance_matrix")
+
+
 def _wants_dense_covariance(distribution: Distribution, value: Tensor) -> bool:
     # GPyTorch's own density adds jitter, and is a random estimate for large matrices.
-    if hasattr(type(distribution), "lazy_covariance_matrix"):
+    if is_gpytorch_normal(distribution):
         return True
     if type(distribution) is not MultivariateNormal:
         return False

@@ -14,6 +14,9 @@ from gpnuts.world.identifiers import RVIdentifier
 from gpnuts.world.supports import bijection, is_discrete, unconstrained_shape
 from gpnuts.world.world import Values, Variable, World
 
+Funnels = dict[RVIdentifier, slice]
+"""The variables whose prior's scale depends on others, with their places in the evidence."""
+
 
 class Block(NamedTuple):
     """Where a latent variable's unconstrained coordinates lie in the flat vector."""
@@ -47,7 +50,7 @@ class FlatPotential:
         latent = world.latent_nodes
         self._made = [node for node in world if node in latent]  # parents first
         self._may_funnel = any(world.get_variable(node).parents for node in self._made)
-        self._funnels: dict[RVIdentifier, slice] = {}  # with their places in the evidence
+        self._funnels: Funnels = {}
         self.dim = 0
         for node in sorted(latent):
             distribution = world.get_variable(node).distribution
@@ -70,7 +73,8 @@ class FlatPotential:
         With `evidence`, `[2, k]`, the coordinates that `find_funnels` has returned are scores, as
         `gpnuts.world.centring` defines them. `params` replace the first world's.
         """
-        world = WorldAtPosition(self, position, evidence)
+        funnels = None if evidence is None else self._funnels
+        world = WorldAtPosition(self, position, funnels, evidence)
         world.params = world.params if params is None else dict(params)
         with without_validation:
             world.populate(self.queries)
@@ -87,27 +91,21 @@ class FlatPotential:
                 for node, block in self.layout.items():
                     spread = spread_of(world.get_variable(node).distribution)
                     if spread and spread.scale.requires_grad and block.shape.numel():
-                        self._funnels[node] = slice(
-                            len(indices), len(indices) + block.shape.numel()
-                        )
+                        first = len(indices)
                         indices += range(self.dim)[block.span]
+                        self._funnels[node] = slice(first, len(indices))
         return indices
 
     def sighting(self, position: Tensor) -> Tensor:
         """`[3, k]`: those coordinates of `position`, and the middle and width of their priors."""
         with torch.no_grad(), without_validation:
             try:
-                world = self._latents_at(position)
-                return torch.cat([self._sighting(world, node) for node in self._funnels], 1)
+                return self._latents_at(position, self._funnels).sightings()[0]
             except torch.linalg.LinAlgError:
                 return position.new_full((3, [*self._funnels.values()][-1].stop), torch.nan)
 
-    def _sighting(self, world: "WorldAtPosition", node: RVIdentifier) -> Tensor:
-        spread: Any = spread_of(world.get_variable(node).distribution)
-        return beside_prior(world.coordinates(node), spread)
-
-    def _latents_at(self, position: Tensor) -> "WorldAtPosition":
-        world = WorldAtPosition(self, position, None)
+    def _latents_at(self, position: Tensor, funnels: Funnels | None = None) -> "WorldAtPosition":
+        world = WorldAtPosition(self, position, funnels)
         for node in self._made:
             world.call(node)
         return world
@@ -139,19 +137,21 @@ class FlatPotential:
 class WorldAtPosition(World):
     """A world that reads its latent variables from a flat vector."""
 
-    def __init__(self, potential: FlatPotential, position: Tensor, evidence: Tensor | None) -> None:
+    def __init__(
+        self,
+        potential: FlatPotential,
+        position: Tensor,
+        funnels: Funnels | None = None,
+        evidence: Tensor | None = None,
+    ) -> None:
         super().__init__(potential.observations, params=potential.params)
         self.layout, self.position, self._evidence = potential.layout, position, evidence
         self.log_jacobians: list[Tensor] = []
-        self._funnels = {} if evidence is None else potential._funnels
+        self._funnels = funnels or {}
         self._sightings: dict[RVIdentifier, Tensor] = {}
 
-    def coordinates(self, node: RVIdentifier) -> Tensor:
-        """A latent variable's part of the position."""
-        return self.position[self.layout[node].span].reshape(self.layout[node].shape)
-
     def sightings(self) -> list[Tensor]:
-        """What `FlatPotential.sighting` gives for these values, if there is evidence."""
+        """`[3, k]`, if it was given funnels: their coordinates beside their priors."""
         parts = [self._sightings[node] for node in self._funnels]
         return [torch.cat(parts, 1)] if parts else []
 
@@ -161,12 +161,14 @@ class WorldAtPosition(World):
         if block is None or (block.declared != shape and not axes):
             raise _changing_variable(node)
         event_dims = len(block.shape) - len(distribution.batch_shape)
-        coordinates = plates.select_rows(self.coordinates(node), axes, event_dims)
-        if self._evidence is not None and node in self._funnels:
+        coordinates = self.position[block.span].reshape(block.shape)
+        coordinates = plates.select_rows(coordinates, axes, event_dims)
+        if node in self._funnels:
             spread: Any = spread_of(distribution)
-            evidence = self._evidence[:, self._funnels[node]].reshape(2, *block.shape)
-            coordinates, log_jacobian = unstandardised(coordinates, spread, evidence)
-            self.log_jacobians.append(log_jacobian)
+            if self._evidence is not None:
+                evidence = self._evidence[:, self._funnels[node]].reshape(2, *block.shape)
+                coordinates, log_jacobian = unstandardised(coordinates, spread, evidence)
+                self.log_jacobians.append(log_jacobian)
             self._sightings[node] = beside_prior(coordinates, spread)
         transform = bijection(distribution)
         value = transform(coordinates)

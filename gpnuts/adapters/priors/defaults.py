@@ -84,9 +84,8 @@ class Defaults:
         if parameter.attribute == "mixture_means":
             narrowed = lower, upper.minimum(1 / shortest)
         else:
-            is_halved = isinstance(
-                parameter.owner, kernels.CosineKernel
-            )  # cos(π r / period_length)
+            # That kernel is cos(π r / period_length).
+            is_halved = isinstance(parameter.owner, kernels.CosineKernel)
             narrowed = lower.maximum(shortest / (1 + is_halved)), upper
         return narrowed if (narrowed[0] < narrowed[1]).all() else (lower, upper)
 

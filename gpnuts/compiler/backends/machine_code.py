@@ -54,6 +54,7 @@ class Native:
             for places in (inputs, structure.differentiated)
         ]
         self._idle: list[Memory] = []
+        note_allocation(sum(x.nbytes for x in recording.constants.values()))
 
     def memory(self) -> Memory:
         """Return buffers that no other caller uses, with the constants in place."""

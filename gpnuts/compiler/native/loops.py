@@ -90,10 +90,8 @@ class _Writer:
         # Twice the usual width hides the latency of exp and sqrt where most time is spent.
         self.is_hot = step.triangle is not None or step.is_long or step.inner in step.large
         if step.inner is not None:
-            self.inner, self.width = (
-                step.inner,
-                LONG_WIDTH if step.is_long else 8 if self.is_hot else 4,
-            )
+            self.inner = step.inner
+            self.width = LONG_WIDTH if step.is_long else 8 if self.is_hot else 4
         expressions = list(walk(x for s in step.stores for x in (s.value, *s.target.args)))
         self._hoist([x for x in expressions if not x.variables])
         with self._outer_loops(step.shape):

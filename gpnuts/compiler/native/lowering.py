@@ -26,11 +26,8 @@ _MAX_FUSED_DEPTH = 48  # Bounds Python's recursion, whatever the length of the g
 
 def lower(structure: Structure, primitives: Mapping[str, Lowering]) -> Program:
     """Return the forward pass of `structure`."""
-    operations, program, lowerings = (
-        structure.operations,
-        Program(long=set(structure.long), large=set(structure.large)),
-        {**_STORED, **primitives},
-    )
+    operations, lowerings = structure.operations, {**_STORED, **primitives}
+    program = Program(long=set(structure.long), large=set(structure.large))
     stored = _stored_pointwise(structure)
     elements: list[Element] = []
     for place, operation in enumerate(operations):

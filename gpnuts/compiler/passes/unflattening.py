@@ -31,11 +31,8 @@ def unflattened(outputs: Sequence[Node], long: int) -> list[Node]:
 
 def _split(node: Node, dim: int, sizes: Shape, depth: int) -> Node:
     """Return a node with one dimension reshaped to `sizes`, as near to its leaves as possible."""
-    shape, sources, added = (
-        (*node.shape[:dim], *sizes, *node.shape[dim + 1 :]),
-        node.inputs,
-        len(sizes) - 1,
-    )
+    shape = (*node.shape[:dim], *sizes, *node.shape[dim + 1 :])
+    sources, added = node.inputs, len(sizes) - 1
     match node.op if depth else None:
         case "pointwise":
             return g.pointwise(node.static, *(_split(x, dim, sizes, depth - 1) for x in sources))
@@ -44,10 +41,8 @@ def _split(node: Node, dim: int, sizes: Shape, depth: int) -> Node:
             source = _split(sources[0], dim, sizes, depth - 1)
             return g.reduce(how, source, [d + added * (d > dim) for d in dims], keep=True)
         case "matmul" if dim == len(node.shape) - 2 and sources[0].shape[-1] <= _MAX_INNER:
-            left, (*batch, inner, columns) = (
-                _split(sources[0], dim, sizes, depth - 1),
-                sources[1].shape,
-            )
+            left = _split(sources[0], dim, sizes, depth - 1)
+            *batch, inner, columns = sources[1].shape
             right = g.reshape(sources[1], (*batch, *[1] * len(sizes), inner, columns))
             return g.total(g.unsqueeze(left, -1) * right, -2)
         case "view":

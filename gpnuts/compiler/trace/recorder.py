@@ -225,11 +225,10 @@ class _Recorder(DispatchMode):
             return result
         result = func(*args, **kwargs)
         outputs = list(tensors_in([result]))
+        # Such as `nonzero` of a mask or `unique` tasks, which seldom change.
         is_discrete = name == "_unique2" or not any(x.is_floating_point() for x in live)
         if not targets and is_discrete:
-            for (
-                tensor
-            ) in live:  # Such as `nonzero` of a mask or `unique` tasks, which seldom change.
+            for tensor in live:
                 self.freeze(tensor)
             return result
         label = f"{func} ({_calling_line()})"
