@@ -44,7 +44,7 @@ from gpnuts.ax import (
     use_gpnuts,
 )
 from gpnuts.predict.compiled import _Evaluator
-from tests.examples import BRIEF, ignore_mixing
+from tests.examples import BRIEF, ignore_mixing, mostly_slow
 
 pytestmark = ignore_mixing
 
@@ -349,7 +349,7 @@ def marginal_samples(posterior):
 
 
 @pytest.mark.parametrize("objective", ["a", "a, b"])
-@pytest.mark.parametrize("transform", [Log, Bilog])
+@pytest.mark.parametrize("transform", mostly_slow([Log, Bilog]))
 def test_predictions_under_an_outcome_transform_are_the_mixtures(transform, objective):
     config = ModelConfig(outcome_transform_classes=[transform])
     arguments = {"surrogate_spec": SurrogateSpec([config]), "transforms": []}

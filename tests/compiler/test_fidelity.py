@@ -80,7 +80,7 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize("name", BRANCHES)
+@pytest.mark.parametrize("name", mostly_slow(BRANCHES))
 def test_a_branch_is_followed_where_the_recorded_one_is_nan(name):
     with pytest.warns(GPNutsWarning, match="test_fidelity.py"):
         model = fit(scaled(BRANCHES[name]), num_samples=500)

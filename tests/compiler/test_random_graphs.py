@@ -7,6 +7,7 @@ import torch
 
 from gpnuts.compiler import compile_function, gaussian_log_density
 from tests.compiler.compare import assert_matches_torch, weighted_sum
+from tests.examples import mostly_slow
 
 UNARY = [
     *(torch.sin, torch.tanh, torch.sigmoid, torch.square, torch.neg, torch.nn.functional.softplus),
@@ -87,13 +88,13 @@ def check(seed):
         assert_matches_torch(random_function(seed, shape), dim, seed=seed, scale=scale)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_native_equals_torch(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(30, 500))
+@pytest.mark.parametrize("seed", range(16, 500))
 def test_native_equals_torch_at_length(seed):
     check(seed)
 
@@ -111,7 +112,7 @@ def several_inputs(seed, shape):
     return function
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", mostly_slow(range(15)))
 @pytest.mark.parametrize("differentiated", [(0, 3), (3,), ()], ids=str)
 def test_a_function_of_several_inputs_equals_torch(seed, differentiated):
     shape = [random.Random(seed + k).choice([1, 2, 3, 4]) for k in range(3)]

@@ -14,6 +14,7 @@ from gpytorch.priors import LogNormalPrior
 from scipy import stats
 
 from gpnuts import GPNutsError, GPNutsWarning
+from tests.examples import mostly_slow
 from tests.fit.oracles import (
     SHORT_IS_FINE,
     assert_members_equal_copies,
@@ -108,7 +109,7 @@ def fit_with_one_warning(model, cause, **options):
     return model
 
 
-@pytest.mark.parametrize("profile", CAUSES)
+@pytest.mark.parametrize("profile", mostly_slow(CAUSES))
 def test_the_posterior_is_right_and_one_warning_names_the_cause(profile):
     model = fit_with_one_warning(build(profile), CAUSES[profile], num_members=3)
     assert model.hyperposterior.diagnostics.backend == "eager"

@@ -6,6 +6,7 @@ import torch.distributions as dist
 from torch import tensor
 
 import gpnuts.ppl as bm
+from tests.examples import mostly_slow
 from tests.ppl.programs import assert_mean, assert_same_distribution, infer, variable
 
 # Heavy tails and hard edges make a few transitions diverge; the draws are what is judged.
@@ -97,7 +98,7 @@ def test_the_tables_cover_torch():
 
 
 @pytest.mark.filterwarnings("ignore:Singular sample")
-@pytest.mark.parametrize("name", CONTINUOUS)
+@pytest.mark.parametrize("name", mostly_slow(CONTINUOUS))
 def test_a_continuous_family_is_latent_under_a_latent_parameter(name):
     a = bm.random_variable(lambda: dist.Uniform(0.7, 1.3))
     x = variable(lambda: CONTINUOUS[name](a()))

@@ -24,6 +24,7 @@ from gpnuts.acquisition import qKnowledgeGradient
 from gpnuts.compiler.backends import machine_code
 from gpnuts.predict.compiled import _Evaluator
 from tests.ensemble.zoo import D, data, fitted, labelled, points, rand
+from tests.examples import mostly_slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:botorch", "ignore::RuntimeWarning")
 
@@ -140,7 +141,7 @@ TWO_OUTCOMES = {
 
 
 @pytest.mark.parametrize("name", TWO_OUTCOMES)
-@pytest.mark.parametrize("with_map", [False, True])
+@pytest.mark.parametrize("with_map", mostly_slow([True, False]))
 def test_lists(name, with_map, check):
     (build, q), (second, (ordinary, *_)) = TWO_OUTCOMES[name], fitted("stock", seed=9)
     model = ModelListGP(fitted("normalize")[0], ordinary if with_map else second)

@@ -75,13 +75,13 @@ def check(seed):
         )
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_functions(seed):
     check(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(30, 600))
+@pytest.mark.parametrize("seed", range(16, 600))
 def test_random_functions_at_length(seed):
     check(seed)
 

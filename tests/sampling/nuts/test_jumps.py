@@ -126,6 +126,7 @@ def test_a_warm_state_saved_without_travel_still_starts_a_fit():
     )
 
 
+@pytest.mark.slow
 def test_every_evaluation_of_a_jump_is_counted(monkeypatch):
     calls, evaluate = [], Potential.value_and_grad
     monkeypatch.setattr(Potential, "value_and_grad", lambda *a: calls.append(1) or evaluate(*a))
