@@ -123,12 +123,6 @@ TWO_OUTPUTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def without_compiled_hypervolume(monkeypatch):
-    """BoTorch would build a C++ extension, which takes a minute and changes no value."""
-    monkeypatch.setattr(logei, "_try_load_fused_kernel", lambda: None)
-
-
 def two_outputs(kind):
     if kind not in ("list", "list with a MAP model"):
         return fitted(lambda: stock(m=2, fixed=kind == "fixed noise"), S)

@@ -10,16 +10,9 @@ from tests.fit.parts import GP
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("name", "units"),
-    [
-        ("yacht", "raw"),
-        pytest.param("yacht", "scaled", marks=slow),
-        ("concrete", "raw"),
-        pytest.param("concrete", "scaled", marks=slow),
-    ],
-)
-@pytest.mark.slow
+@slow
+@pytest.mark.parametrize("name", ["yacht", "concrete"])
+@pytest.mark.parametrize("units", ["raw", "scaled"])
 def test_it_converges_and_predicts_about_as_well_as_map_or_better(shared, name, units):
     row = real_data.compare(shared / "data", name, units)
     assert row["min ESS"] >= 64
@@ -39,7 +32,7 @@ def test_it_finds_the_year_in_co2(shared, units, months):
     assert (years - 1).abs().max() < 0.05
 
 
-@pytest.mark.slow
+@slow
 def test_a_line_far_from_its_origin_does_not_hide_the_year(shared):
     rows = real_data.split(shared / "data", "mauna_loa_co2")[0][:200]
     model = fit(GP(rows[:, :1], rows[:, 1:], LinearKernel() + ScaleKernel(PeriodicKernel())))

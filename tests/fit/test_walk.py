@@ -42,7 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", SHORT_IS_F
 
 Kernel, Mean, ExactGP = gpytorch.kernels.Kernel, gpytorch.means.Mean, gpytorch.models.ExactGP
 ABSTRACT = {Kernel, KeOpsKernel, Mean, ExactGP, fully_bayesian.AbstractFullyBayesianSingleTaskGP}
-# Their constructors ask for JAX, so tests/product covers them.
+# Their constructors ask for JAX, so tests/adapters/test_botorch_bayesian.py covers them.
 FULLY_BAYESIAN = {
     fully_bayesian.FullyBayesianLinearSingleTaskGP,
     fully_bayesian.FullyBayesianSingleTaskGP,
