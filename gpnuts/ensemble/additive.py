@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from gpnuts.ensemble.model import Ensemble
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.dense import ROOTS, dense, is_interleaved, terms_of
+from gpnuts.modules.dense import ROOTS, dense, terms_of
 from gpnuts.modules.inspection import owner_of
 from gpnuts.predict.mapping import Members, Recordings
 from gpnuts.predict.mixture import normal_mixture
 from gpnuts.predict.predictor import prior
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 
 MEAN = "mean"
 

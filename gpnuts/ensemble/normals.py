@@ -7,8 +7,9 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from gpnuts.modules.dense import dense_moments, is_interleaved
+from gpnuts.modules.dense import dense_moments
 from gpnuts.predict import unclamped
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 
 
 def noise_covariance(

@@ -19,10 +19,10 @@ from gpnuts.ensemble.layout import Layout
 from gpnuts.ensemble.normals import flat_normal, normal
 from gpnuts.ensemble.stacking import layout_of, record_of
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.dense import is_interleaved
 from gpnuts.modules.shapes import expand_batch
 from gpnuts.predict.deferred import deferred_covariance
 from gpnuts.predict.predictor import Predictor
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 
 _LIBRARIES = ("botorch", "gpytorch", "torch")  # Their methods take a batch of members.
 _PREDICTOR = "_gpnuts_predictor"

@@ -16,6 +16,8 @@ from gpytorch.kernels import Kernel
 from linear_operator import operators
 from torch import Tensor, nn
 
+from gpnuts.runtime.gpytorch_internals import is_interleaved
+
 ROOTS = (operators.RootLinearOperator, operators.LowRankRootLinearOperator)
 """Not their subclasses: a Cholesky factor is a root too, but no function of each point alone."""
 
@@ -73,11 +75,6 @@ def dense_moments(normal: MultivariateNormal) -> list[Tensor]:
 def with_given_noise(latent: Tensor, noisy: Tensor, given: Tensor) -> Tensor:
     """Return a noisy covariance with the `given` variances `[..., n]` where they are not NaN."""
     return (latent + given.nan_to_num().diag_embed()).where((~given.isnan()).diag_embed(), noisy)
-
-
-def is_interleaved(normal: MultivariateNormal) -> bool:
-    """Return whether the covariance is ordered like the flattened mean."""
-    return getattr(normal, "_interleaved", True)
 
 
 @singledispatch

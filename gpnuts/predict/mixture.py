@@ -13,9 +13,9 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpnuts.errors import GPNutsError
-from gpnuts.modules.dense import is_interleaved
 from gpnuts.predict import quadrature
 from gpnuts.predict.unclamped import unclamped
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 
 Reshape = Callable[[Tensor], Tensor]
 

@@ -13,10 +13,11 @@ from linear_operator.operators import BlockDiagLinearOperator, CatLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Size, Tensor
 
-from gpnuts.modules.dense import dense_moments, is_interleaved
+from gpnuts.modules.dense import dense_moments
 from gpnuts.predict import unclamped
 from gpnuts.predict.deferred import deferred_covariance
 from gpnuts.predict.mixture import has_members, total_variance
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 
 # Up to here, factorising for all members at once is quicker than for some in turn.
 _FEW_POINTS = 64

@@ -16,6 +16,7 @@ from torch.distributions import (
 )
 
 from gpnuts.compiler import gaussian_log_density
+from gpnuts.runtime.gpytorch_internals import is_interleaved
 from gpnuts.runtime.overrides import Override
 from gpnuts.world.supports import within_bounds
 
@@ -124,7 +125,7 @@ def _wants_dense_covariance(distribution: Distribution, value: Tensor) -> bool:
 
 def _normal_log_density(normal: Any, value: Tensor) -> Tensor:
     if len(normal.event_shape) == 2:  # points by tasks
-        value = (value if normal._interleaved else value.mT).flatten(-2)
+        value = (value if is_interleaved(normal) else value.mT).flatten(-2)
     return gaussian_log_density(normal.covariance_matrix, value - normal.loc)
 
 
